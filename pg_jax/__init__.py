@@ -1,0 +1,9 @@
+"""Verify policy-gradient estimators against the exact gradient, then sweep them over seeds.
+
+The public names are listed in `__init__.pyi` and load on first use, so that `pg-jax --help` imports no JAX.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__version__ = "0.1.0"

@@ -1,0 +1,175 @@
+"""Action distributions. Each is a pytree, and every method broadcasts over leading axes.
+
+Sampling is split into `noise` and `from_noise`, so that a rollout draws all its noise before its loop.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.scipy.special import log_ndtr
+
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Distribution(struct.PyTreeNode):
+    """What a policy returns."""
+
+    def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
+        """Randomness for `shape` draws from each distribution. Reads only the shapes of `self`."""
+        raise NotImplementedError
+
+    def from_noise(self, noise: Array) -> Array:
+        """The action that this noise selects."""
+        raise NotImplementedError
+
+    def mode(self) -> Array:
+        """The most likely action."""
+        raise NotImplementedError
+
+    def log_prob(self, action: Array) -> Array:
+        """Log-probability, or log-density, of the action: shape [...]."""
+        raise NotImplementedError
+
+    def entropy(self) -> Array:
+        """Entropy in nats: shape [...]."""
+        raise NotImplementedError
+
+    def kl(self, other: "Distribution") -> Array:
+        """KL(self || other): shape [...]."""
+        raise NotImplementedError
+
+    def sample(self, key: Array) -> Array:
+        """One action from each distribution."""
+        return self.from_noise(self.noise(key, ()))
+
+    def for_env(self, action: Array) -> Array:
+        """What the environment gets for a stored action."""
+        return action
+
+
+class Categorical(Distribution):
+    """Softmax over `logits` [..., A]; actions are integers [...]. A logit of -inf masks its action."""
+
+    logits: Array
+
+    @property
+    def log_probs(self) -> Array:
+        """Log-probability of every action: [..., A]."""
+        return jax.nn.log_softmax(self.logits)
+
+    @property
+    def probs(self) -> Array:
+        """Probability of every action: [..., A]."""
+        return jnp.exp(self.log_probs)
+
+    def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return jax.random.gumbel(key, shape + self.logits.shape, self.logits.dtype)
+
+    def from_noise(self, noise: Array) -> Array:
+        return jnp.argmax(self.logits + noise, axis=-1).astype(jnp.int32)
+
+    def mode(self) -> Array:
+        return jnp.argmax(self.logits, axis=-1).astype(jnp.int32)
+
+    def log_prob(self, action: Array) -> Array:
+        return of_action(self.log_probs, action)
+
+    def entropy(self) -> Array:
+        return -self._expect(self.log_probs)
+
+    def kl(self, other: Distribution) -> Array:
+        assert isinstance(other, Categorical)
+        return self._expect(self.log_probs - other.log_probs)
+
+    def _expect(self, values: Array) -> Array:
+        # Masked actions would give 0 * inf.
+        return jnp.sum(self.probs * jnp.where(self.logits == -jnp.inf, 0, values), axis=-1)
+
+
+class Gaussian(Distribution):
+    """Independent normals with `mean` [..., D] and a `log_std` that broadcasts to it.
+
+    A rollout clips the action to the environment's bounds, but stores and scores it unclipped.
+    """
+
+    mean: Array
+    log_std: Array
+
+    def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return jax.random.normal(key, shape + self.mean.shape, self.mean.dtype)
+
+    def from_noise(self, noise: Array) -> Array:
+        return self.mean + jnp.exp(self.log_std) * noise
+
+    def mode(self) -> Array:
+        return self.mean
+
+    def log_prob(self, action: Array) -> Array:
+        return self._total(self._log_density(action))
+
+    def entropy(self) -> Array:
+        return self._total(self.log_std + 0.5 + _LOG_SQRT_2PI)
+
+    def kl(self, other: Distribution) -> Array:
+        assert isinstance(other, Gaussian)
+        log_ratio = self.log_std - other.log_std
+        return self._total(0.5 * (jnp.expm1(2 * log_ratio) + other._standardize(self.mean) ** 2) - log_ratio)
+
+    def _standardize(self, action: Array) -> Array:
+        return (action - self.mean) * jnp.exp(-self.log_std)
+
+    def _log_density(self, action: Array) -> Array:
+        return -0.5 * self._standardize(action) ** 2 - self.log_std - _LOG_SQRT_2PI
+
+    def _total(self, parts: Array) -> Array:
+        if jnp.ndim(self.mean) == 0:
+            return parts
+        return jnp.sum(parts + jnp.zeros_like(self.mean), axis=-1)
+
+
+class TanhGaussian(Gaussian):
+    """A Gaussian [..., D] squashed into (`low`, `high`) by tanh.
+
+    Actions are stored before the squash, where saturation loses nothing; `log_prob` is the density of the
+    squashed action. `entropy` is that of the Gaussian, since the squashed one has no closed form.
+    """
+
+    low: Array | float = -1.0
+    high: Array | float = 1.0
+
+    def log_prob(self, action: Array) -> Array:
+        log_slope = jnp.log(2 * (self.high - self.low)) - 2 * action - 2 * jax.nn.softplus(-2 * action)
+        return self._total(self._log_density(action) - log_slope)
+
+    def for_env(self, action: Array) -> Array:
+        return self.low + (self.high - self.low) * jax.nn.sigmoid(2 * action)
+
+
+class ClippedGaussian(Gaussian):
+    """A Gaussian [..., D] with the clipped-action score (Fujita and Maeda, 2018).
+
+    The environment cannot tell actions past a bound apart, so they are scored by the mass of the whole
+    tail. That keeps the mean of the gradient and lowers its variance. `entropy` and `kl` are the Gaussian's.
+    """
+
+    low: Array | float = -1.0
+    high: Array | float = 1.0
+
+    def log_prob(self, action: Array) -> Array:
+        below, above = action <= self.low, action >= self.high
+        # One finite edge for each action, so that an infinite bound puts no NaN in the gradient.
+        edge = self._standardize(self.for_env(action))
+        tail = log_ndtr(jnp.where(below, edge, -edge))
+        return self._total(jnp.where(below | above, tail, self._log_density(action)))
+
+    def for_env(self, action: Array) -> Array:
+        return jnp.clip(action, self.low, self.high)
+
+
+def of_action(values: Array, action: Array) -> Array:
+    """The entries of `values` [..., A] at `action` [...], by a mask: its gradient needs no scatter."""
+    taken = jnp.expand_dims(action, -1) == jnp.arange(values.shape[-1])
+    return jnp.sum(jnp.where(taken, values, 0), axis=-1)
