@@ -28,7 +28,6 @@ from .exact.lqg import LQG as LQG
 from .exact.mdp import TabularMDP as TabularMDP
 from .exact.tabulation import tabulate as tabulate
 from .networks import MLP as MLP
-from .networks import ConvNet as ConvNet
 from .networks import GaussianPolicy as GaussianPolicy
 from .networks import Network as Network
 from .networks import SoftmaxPolicy as SoftmaxPolicy

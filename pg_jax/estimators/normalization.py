@@ -1,0 +1,52 @@
+"""Advantage normalisation, as a visible wrapper around any estimator."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from pg_jax.batch import Batch, Weights
+from pg_jax.checks import InputError
+from pg_jax.configured import Configured, configure
+from pg_jax.estimators.declaration import as_estimator
+from pg_jax.surrogate import Credit, credit_of, returns_gradient
+
+# Keeps a spread of zero from dividing by zero, in the value and in its gradient.
+LEAST_VARIANCE = 1e-16
+
+
+def normalized(estimator: Any) -> Configured:
+    """`estimator` with its weights [T, B] standardised over the batch's valid steps, as is usual in PPO.
+
+    It keeps the estimator's settings. It is biased, and `verify` shows by how much.
+    """
+    inner = as_estimator(estimator)
+    if returns_gradient(inner):
+        raise InputError(f"normalized needs weights, but {inner.name} returns a gradient.")
+    return inner.replace(function=_standardizing(inner.function))
+
+
+@functools.cache
+def _standardizing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Cached, so that wrapping the same function again compiles nothing."""
+
+    @functools.wraps(function, updated=())
+    def wrapper(batch: Batch, **settings: Any) -> Weights | Credit:
+        inner = configure(function, **settings)
+        credit = credit_of(inner, batch)
+        if credit.weights is None:
+            raise InputError(f"normalized needs weights, but {inner.name} returns none.")
+        if batch.reward.size < 2:
+            raise InputError("normalized cannot standardise a batch of one step. Use more steps or episodes.")
+        centred = credit.weights - jnp.mean(credit.weights, where=batch.valid)
+        spread = jnp.sqrt(jnp.mean(centred**2, where=batch.valid) + LEAST_VARIANCE)
+        if all(part is None for part in (credit.all_actions, credit.mean_weights, credit.value_target)):
+            return centred / spread
+        analytic = [
+            None if part is None else part / spread for part in (credit.all_actions, credit.mean_weights)
+        ]
+        return Credit(centred / spread, *analytic, credit.value_target)
+
+    wrapper.__name__ = f"normalized({configure(function).name})"
+    return wrapper
