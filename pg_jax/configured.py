@@ -37,6 +37,10 @@ class Configured(struct.PyTreeNode):
                 f"{self.name} needs the value of a traced array, as `if`, float() and NumPy do. The batch "
                 "and float settings are traced: use jnp and jnp.where, or make the setting an int or a bool."
             ) from error
+        except InputError as error:
+            if self.name in str(error):
+                raise
+            raise InputError(f"{self.name} does not fit here: {error}") from error
 
 
 def configure(function: Any, **settings: Any) -> Configured:

@@ -66,7 +66,8 @@ class Critic(struct.PyTreeNode):
         network: "value", "q", "auto" (whichever the estimator reads, or none), a linen module or a
             `Network`. For one observation it returns V (a number), Q ([A]), or a dictionary, whose "value"
             and "q_values" are those and whose other entries reach the estimator as `batch.critic[name]`.
-        target: `target(batch, **settings)`, a pytree of [T, B, ...] to fit. `Credit.value_target` overrides it.
+        target: `target(batch, **settings)`, a pytree of [T, B, ...] to fit, unless the estimator gives a
+            `Credit.value_target`.
         loss: `loss(output, action, target, **settings)`, a number, for one step. Its mean is minimised.
         optimizer: Any optax optimiser or its factory; the policy's by default.
         learning_rate: The policy's by default.

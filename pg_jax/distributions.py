@@ -29,6 +29,10 @@ class Distribution(struct.PyTreeNode):
         """The most likely action."""
         raise NotImplementedError
 
+    def certain(self) -> "Distribution":
+        """The distribution that always gives `mode()`."""
+        raise NotImplementedError
+
     def log_prob(self, action: Array) -> Array:
         """Log-probability, or log-density, of the action: shape [...]."""
         raise NotImplementedError
@@ -74,6 +78,9 @@ class Categorical(Distribution):
     def mode(self) -> Array:
         return jnp.argmax(self.logits, axis=-1).astype(jnp.int32)
 
+    def certain(self) -> "Categorical":
+        return Categorical(jnp.log(jax.nn.one_hot(self.mode(), self.logits.shape[-1])))
+
     def log_prob(self, action: Array) -> Array:
         return of_action(self.log_probs, action)
 
@@ -106,6 +113,9 @@ class Gaussian(Distribution):
 
     def mode(self) -> Array:
         return self.mean
+
+    def certain(self) -> "Gaussian":
+        return self.replace(log_std=jnp.full_like(self.mean, -jnp.inf))
 
     def log_prob(self, action: Array) -> Array:
         return self._total(self._log_density(action))

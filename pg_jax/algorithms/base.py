@@ -1,0 +1,216 @@
+"""What the driver knows of an algorithm, and the settings that all algorithms share."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import struct
+from jax import Array
+
+from pg_jax import checks, rollout
+from pg_jax.algorithms.normalizers import Moments, merged, no_moments, normalized_obs
+from pg_jax.algorithms.optimizers import Optimizer, built, is_built, read_optimizer
+from pg_jax.algorithms.settings import is_none, one_of, readers, real, setting, switch, whole, widths
+from pg_jax.checks import InputError
+from pg_jax.distributions import Distribution
+from pg_jax.envs import Env
+from pg_jax.networks import ACTIVATIONS, MLP, Network, Policy, by_value
+from pg_jax.rollout import Actor, Position, Steps
+from pg_jax.sampling import TIME_LIMITS
+
+
+class Mean(NamedTuple):
+    """A metric as a total and a count, so that updates add up. A count of 0 is a missing value."""
+
+    total: Array
+    count: Array | float = 1.0  # type: ignore[assignment]
+
+
+Metrics = dict[str, Mean]
+
+
+class Agent(NamedTuple):
+    """All that acting needs: the network's parameters, and the observations' moments if they are used."""
+
+    params: Any
+    obs_moments: Moments | None
+
+
+class State(struct.PyTreeNode):
+    """All that changes during training.
+
+    Attributes:
+        steps: Real environment steps so far, as two uint32 words, high then low. See `steps_taken`.
+        position: Where the environments stand; None where every update starts new episodes.
+        memory: The algorithm's own: a critic, old parameters, a replay buffer.
+    """
+
+    key: Array
+    steps: Array
+    agent: Agent
+    opt_state: Any
+    position: Position | None
+    memory: Any
+
+
+def steps_taken(words: Any) -> Any:
+    """`State.steps` [..., 2] as int64 [...], on the host."""
+    words = np.asarray(words, np.int64)
+    return (words[..., 0] << 32) + words[..., 1]
+
+
+def read_network(name: str, value: Any) -> Any:
+    """A network that can make its own parameters, or None for the built-in one."""
+    if is_none(value):
+        return None
+    if not isinstance(value, nn.Module | Network):
+        raise InputError(
+            f"{name} must be a linen module or pg.Network(apply, init), since training has to make its "
+            f"parameters; got {value!r}."
+        )
+    return by_value(value)
+
+
+def _read_rate(name: str, value: Any) -> Any:
+    return value if callable(value) else checks.number(name, value, 0)
+
+
+def _read_norm(name: str, value: Any) -> float:
+    return math.inf if is_none(value) else checks.number(name, value, 0)
+
+
+class Algorithm(struct.PyTreeNode):
+    """A pytree with `init` and `step`. docs/algorithms.md describes the settings."""
+
+    name: str = struct.field(pytree_node=False)
+    gamma: Any = real(0.99, 0, 1)
+    time_limit: str = one_of("bootstrap", TIME_LIMITS)
+    num_envs: int = whole(8)
+    num_steps: Any = whole(None)
+
+    policy: Any = setting(None, read_network)
+    hidden: tuple[int, ...] = setting((64, 64), widths)
+    activation: str = one_of("tanh", ACTIVATIONS)
+    channels: int = whole(0, low=0)
+    normalize_obs: bool = switch(False)
+
+    optimizer: Any = setting(optax.adam, read_optimizer)
+    learning_rate: Any = setting(1e-3, _read_rate, static=False)
+    # A learning rate that is a function cannot be a leaf, so it is kept here.
+    schedule: Any = struct.field(pytree_node=False, default=None)
+    anneal: bool = switch(False)
+    max_grad_norm: Any = setting(math.inf, _read_norm, static=False)
+
+    def init(self, key: Array, env: Env) -> State:
+        """The state before training. `env` comes from `pg.make_env`."""
+        raise NotImplementedError
+
+    def step(self, state: State, env: Env, progress: Array | float = 0.0) -> tuple[State, Metrics]:
+        """One update. `progress` is the share of the run's budget that is used, for annealing."""
+        raise NotImplementedError
+
+    def policy_function(self, env: Env) -> Policy:
+        """`policy(params, obs)`, for an observation that is encoded and normalised."""
+        raise NotImplementedError
+
+    def steps_per_update(self) -> int | None:
+        """The real steps in every update; None where that depends on the episodes."""
+        return self.num_envs * self.num_steps
+
+    def least_steps(self, env: Env) -> int:
+        """The smallest budget that is accepted."""
+        return self.steps_per_update() or max(self.num_envs, rollout.episode_limit(env, self.num_steps))
+
+    def actor(self, agent: Agent, env: Env) -> Actor:
+        """The distribution of actions for one encoded observation."""
+        policy = self.policy_function(env)
+        return lambda obs: policy(agent.params, normalized_obs(agent.obs_moments, obs))
+
+    def act(self, agent: Agent, env: Env, obs: Any, key: Array | None = None) -> Array:
+        """The action to give the environment for one of its observations: the likeliest, or a sample."""
+        distribution = self.actor(agent, env)(env.encode(obs))
+        action = distribution.mode() if key is None else distribution.sample(key)
+        return env.native_action(distribution.for_env(action))
+
+    def evaluate(self, agent: Agent, env: Env, key: Array, episodes: int, greedy: bool = True) -> Array:
+        """The mean undiscounted return of `episodes` whole episodes, each of which counts once."""
+        act = self.actor(agent, env)
+
+        def act_greedily(obs: Any) -> Distribution:
+            return act(obs).certain()
+
+        limit = None if env.horizon or self.steps_per_update() else self.num_steps
+        return jnp.mean(rollout.episode_returns(act_greedily if greedy else act, env, key, episodes, limit))
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting by the name that `with_settings` and a sweep's grid take."""
+        values = {name: getattr(self, name) for name in readers(self)}
+        return values | {"learning_rate": self.schedule or self.learning_rate}
+
+    def with_settings(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with some settings changed and checked, such as {"gamma": 0.9, "estimator.lam": 0.5}."""
+        changed, names = self, set()
+        # A new estimator or critic comes before its own settings.
+        for given in sorted(changes, key=lambda name: "." in name):
+            name = checks.choice(f"setting of {self.name}", given, changed.settings())
+            changed = changed._with_setting(name, changes[given])
+            names.add(name)
+        if is_built(changed.optimizer):
+            if "learning_rate" in names:
+                raise InputError(
+                    "learning_rate has no effect on an optimizer that already has one. Pass the factory, as "
+                    "in optimizer=optax.adam."
+                )
+            changed = changed.replace(learning_rate=None, schedule=None)
+        elif changed.learning_rate is None and changed.schedule is None:
+            raise InputError("This optimizer needs a learning_rate.")
+        changed._check()
+        return changed
+
+    def _with_setting(self, name: str, value: Any) -> Self:
+        value = readers(self)[name](name, value)
+        if name == "learning_rate":
+            rate, schedule = (None, value) if callable(value) else (value, None)
+            return self.replace(learning_rate=rate, schedule=schedule)
+        return self.replace(**{name: value})
+
+    def _check(self) -> None:
+        """Refuses settings that do not go together."""
+
+    def _mlp(self, outputs: int) -> MLP:
+        return MLP(outputs, self.hidden, self.activation, self.channels)
+
+    def _optimizer(self, progress: Array | float = 0.0) -> Optimizer:
+        transformation = built(self.optimizer, self.schedule or self.learning_rate)
+        return Optimizer(transformation, self.max_grad_norm, 1 - progress if self.anneal else 1.0)
+
+    def _first_state(self, key: Array, env: Env, params: Any, opt_state: Any, memory: Any) -> State:
+        key, start_key = jax.random.split(key)
+        return State(
+            key=key,
+            steps=jnp.zeros(2, jnp.uint32),
+            agent=Agent(params, no_moments(env.blank_obs()) if self.normalize_obs else None),
+            opt_state=opt_state,
+            position=rollout.start(env, start_key, self.num_envs) if self.steps_per_update() else None,
+            memory=memory,
+        )
+
+
+def advanced(state: State, steps: Steps, params: Any, **changes: Any) -> tuple[State, Metrics]:
+    """`state` after an update that learned `params` from `steps`, and the episodes that ended in them."""
+    high, low = state.steps
+    new_low = low + jnp.sum(steps.valid, dtype=jnp.uint32)
+    moments = state.agent.obs_moments
+    agent = Agent(params, None if moments is None else merged(moments, steps.obs, steps.valid))
+    ended = steps.terminated | steps.truncated
+    episodes = jnp.sum(ended, dtype=jnp.float32)
+    metrics = {
+        "episode_return": Mean(jnp.sum(steps.episode_return, where=ended), episodes),
+        "episode_length": Mean(jnp.sum(steps.time + 1, where=ended, dtype=jnp.float32), episodes),
+    }
+    return state.replace(steps=jnp.stack([high + (new_low < low), new_low]), agent=agent, **changes), metrics

@@ -1,0 +1,81 @@
+"""An algorithm's `critic` setting: reading it, its own settings, and what "auto" comes to."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pg_jax import checks
+from pg_jax.algorithms.base import read_network
+from pg_jax.algorithms.optimizers import is_built
+from pg_jax.algorithms.settings import is_none
+from pg_jax.batch import Batch
+from pg_jax.checks import InputError
+from pg_jax.configured import Configured, configure
+from pg_jax.critics import Critic, running_mean
+from pg_jax.envs import Env
+from pg_jax.networks import Policy
+from pg_jax.rollout import Steps
+from pg_jax.sampling import assemble
+from pg_jax.surrogate import estimate, fields_read
+
+
+def read_critic(value: Any, current: Critic | None) -> Critic | None:
+    """A `Critic` or None. A bare network or a name keeps the target of the `current` one."""
+    if is_none(value):
+        return None
+    critic = value if isinstance(value, Critic) else (current or Critic()).replace(network=value)
+    if not isinstance(critic.network, str):
+        return critic.replace(network=read_network("critic", critic.network))
+    name = checks.choice("critic", critic.network, ["auto", "value", "q", "mean"])
+    return running_mean() if name == "mean" else critic.replace(network=name)
+
+
+def critic_settings(critic: Critic) -> dict[str, Any]:
+    """The critic's learning rate, and the keyword settings of its target and loss."""
+    return {"learning_rate": critic.learning_rate, **critic.target.settings, **critic.loss.settings}
+
+
+def with_critic_setting(critic: Critic, name: str, value: Any) -> Critic:
+    if name == "learning_rate":
+        return critic.replace(learning_rate=None if is_none(value) else checks.number(name, value, 0))
+    parts = {part: getattr(critic, part) for part in ("target", "loss")}
+    return critic.replace(
+        **{k: configure(f, **{name: value}) for k, f in parts.items() if name in f.settings}
+    )
+
+
+def check_critic(critic: Critic, optimizer: Any, has_rate: bool) -> None:
+    """Refuses a learning rate that would be ignored, or the lack of one. `optimizer` is the policy's."""
+    is_set = critic.learning_rate is not None
+    if is_set and is_built(critic.optimizer or optimizer):
+        raise InputError(
+            "The critic's learning_rate has no effect on an optimizer that already has one. Give the critic "
+            "a factory of its own, as in pg.Critic(optimizer=optax.adam, learning_rate=1e-3)."
+        )
+    if not (is_set or has_rate or is_built(critic.optimizer or optimizer)):
+        raise InputError("The critic's optimizer needs a learning_rate.")
+
+
+def needed_critic(
+    estimator: Configured, policy: Policy, params: Any, env: Env, shape: tuple[int, int], bootstraps: bool
+) -> str | None:
+    """The least critic, "q", "value" or None, that the estimator reads, on batches of `shape` [T, B]."""
+    batch = jax.eval_shape(lambda: _blank_batch(functools.partial(policy, params), env, shape))
+    read = fields_read(lambda batch: estimate(estimator, batch, policy, params), batch)
+    if "critic" in read:
+        return "q"
+    return "value" if "value" in read or (bootstraps and "next_value" in read) else None
+
+
+def _blank_batch(act: Any, env: Env, shape: tuple[int, int]) -> Batch:
+    obs = env.blank_obs()
+    obs, distribution = jax.tree.map(lambda x: jnp.broadcast_to(x, shape + jnp.shape(x)), (obs, act(obs)))
+    zero, no = jnp.zeros(shape, jnp.float32), jnp.zeros(shape, bool)
+    steps = Steps(obs, distribution.mode(), distribution, zero, no, no, no, zero.astype(jnp.int32), zero)
+    predicted = {"value": zero} | (
+        {"q_values": jnp.zeros((*shape, env.num_actions))} if env.num_actions else {}
+    )
+    settings: dict[str, Any] = {"gamma": 1.0, "discount_steps": True, "time_limit": "bootstrap"}
+    return assemble(steps, distribution, predicted, zero, key=jax.random.key(0), **settings)

@@ -1,0 +1,32 @@
+"""Metrics of one update, reduced to a number each."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pg_jax.algorithms.base import Mean, Metrics
+from pg_jax.batch import Batch
+from pg_jax.packing import flatten_steps, take
+from pg_jax.rollout import Actor
+
+# KL needs the network once more. This many steps keep that near 1% of an update's work.
+_SAMPLED_STEPS = 32
+
+
+def policy_metrics(batch: Batch, act: Actor) -> Metrics:
+    """The policy's entropy, and its KL to the updated policy `act`, at steps spread over the batch."""
+    count = min(_SAMPLED_STEPS, batch.valid.size)
+    columns = batch.valid.shape[1]
+    column = jnp.arange(count) % columns
+    row = (2 * jnp.arange(count) + 1) * take(jnp.sum(batch.valid, axis=0), column) // (2 * count)
+    obs, old = take(flatten_steps((batch.obs, batch.distribution)), row * columns + column)
+    return {"entropy": Mean(jnp.mean(old.entropy())), "kl": Mean(jnp.mean(old.kl(jax.vmap(act)(obs))))}
+
+
+def critic_metrics(batch: Batch, target: Any) -> Metrics:
+    """The share of the target's variance that the critic explained; missing where that has no meaning."""
+    if not isinstance(target, jax.Array) or target.shape != batch.value.shape:
+        return {"explained_variance": Mean(jnp.float32(0), 0.0)}
+    spread, left = jnp.var(jnp.stack([target, target - batch.value]), axis=(1, 2), where=batch.valid[None])
+    return {"explained_variance": Mean(jnp.where(spread > 0, 1 - left / spread, 0), jnp.float32(spread > 0))}

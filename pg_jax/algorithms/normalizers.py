@@ -1,0 +1,81 @@
+"""Running statistics of observations and returns. They move only between updates."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pg_jax.batch import forward_sum
+from pg_jax.networks import ACTION_MASK
+from pg_jax.rollout import Steps, where
+
+_LEAST_VARIANCE = 1e-8
+# An input that has hardly varied so far would otherwise be huge when it first does.
+_LIMIT = 10.0
+
+
+class Moments(NamedTuple):
+    """The mean and variance, each shaped like one sample, of `count` samples."""
+
+    mean: Any
+    variance: Any
+    count: Array
+
+
+class ReturnScale(NamedTuple):
+    """The moments of the discounted sum of past rewards, and that sum [B] in the running episodes."""
+
+    moments: Moments
+    running: Array
+
+
+def no_moments(example: Any) -> Moments:
+    """Moments of no samples, which normalise nothing."""
+    return Moments(
+        jax.tree.map(jnp.zeros_like, example), jax.tree.map(jnp.ones_like, example), jnp.float32(0)
+    )
+
+
+def merged(moments: Moments, samples: Any, valid: Array) -> Moments:
+    """`moments` with the valid ones of `samples` [T, B, ...] added."""
+    added = jnp.sum(valid, dtype=jnp.float32)
+    share = added / (moments.count + added)
+
+    def average(x: Array) -> Array:
+        return jnp.sum(where(valid, x, jnp.zeros_like(x)), axis=(0, 1)) / added
+
+    def variance(x: Array, new_mean: Array, old_mean: Array, old: Array) -> Array:
+        return (1 - share) * (old + share * (new_mean - old_mean) ** 2) + share * average((x - new_mean) ** 2)
+
+    means = jax.tree.map(average, samples)
+    return Moments(
+        jax.tree.map(lambda old, new: old + share * (new - old), moments.mean, means),
+        jax.tree.map(variance, samples, means, moments.mean, moments.variance),
+        moments.count + added,
+    )
+
+
+def normalized_obs(moments: Moments | None, obs: Any) -> Any:
+    """`obs` [...] standardised. An action mask is left as it is."""
+    if moments is None:
+        return obs
+
+    def standardize(x: Array, mean: Array, variance: Array) -> Array:
+        return jnp.clip((x - mean) * jax.lax.rsqrt(variance + _LEAST_VARIANCE), -_LIMIT, _LIMIT)
+
+    result = jax.tree.map(standardize, obs, moments.mean, moments.variance)
+    if isinstance(obs, Mapping) and ACTION_MASK in obs:
+        return {**result, ACTION_MASK: obs[ACTION_MASK]}
+    return result
+
+
+def scaled_rewards(scale: ReturnScale, steps: Steps, gamma: Array) -> tuple[ReturnScale, Array]:
+    """The scale with `steps` added, and their rewards [T, B] over the spread of earlier returns."""
+    carries = gamma * (steps.time > 0)
+    running = forward_sum(steps.reward.at[0].add(carries[0] * scale.running), carries)
+    variance = scale.moments.variance
+    # Until rewards have varied there is no scale, and the first rare one must not be blown up.
+    reward = steps.reward * jax.lax.rsqrt(jnp.where(variance > _LEAST_VARIANCE, variance, 1))
+    return ReturnScale(merged(scale.moments, running, steps.valid), running[-1]), reward

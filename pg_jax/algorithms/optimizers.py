@@ -1,0 +1,63 @@
+"""Any optax optimiser, with gradient clipping and annealing around it."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from pg_jax import checks
+from pg_jax.checks import InputError
+
+NAMED = {"adam": optax.adam, "adamw": optax.adamw, "rmsprop": optax.rmsprop, "sgd": optax.sgd}
+
+
+class Learner(NamedTuple):
+    """Parameters and their optimiser's state."""
+
+    params: Any
+    opt_state: Any
+
+
+class Optimizer(NamedTuple):
+    """One network's optimiser for one update. `scale` multiplies its steps."""
+
+    transformation: optax.GradientTransformation
+    max_grad_norm: Array | float = math.inf
+    scale: Array | float = 1.0
+
+    def init(self, params: Any) -> Learner:
+        return Learner(params, self.transformation.init(params))
+
+    def descend(self, learner: Learner, gradient: Any) -> tuple[Learner, Array]:
+        """One step down `gradient`, and the gradient's norm before clipping."""
+        norm = optax.tree.norm(gradient)
+        gradient = optax.tree.scale(
+            jnp.where(norm > self.max_grad_norm, self.max_grad_norm / norm, 1), gradient
+        )
+        updates, opt_state = self.transformation.update(gradient, learner.opt_state, learner.params)
+        params = jax.tree.map(lambda p, u: (p + self.scale * u).astype(p.dtype), learner.params, updates)
+        return Learner(params, opt_state), norm
+
+
+def read_optimizer(name: str, value: Any) -> Any:
+    """An optax optimiser such as `optax.adam(1e-3)`, its factory such as `optax.adam`, or a factory's name."""
+    if isinstance(value, str):
+        return NAMED[checks.choice(name, value, NAMED)]
+    if not is_built(value) and not callable(value):
+        raise InputError(
+            f"{name} must be an optax optimiser, or a function of the learning rate, not {value!r}."
+        )
+    return value
+
+
+def is_built(optimizer: Any) -> bool:
+    """Whether `optimizer` already has its learning rate."""
+    return isinstance(optimizer, optax.GradientTransformation)
+
+
+def built(optimizer: Any, learning_rate: Any) -> optax.GradientTransformation:
+    """`optimizer` with this learning rate, unless it already has one."""
+    return optimizer if is_built(optimizer) else optimizer(learning_rate)

@@ -1,0 +1,242 @@
+"""The one policy-gradient step: collect, estimate, update. The named algorithms are recipes over it."""
+
+import functools
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from pg_jax import rollout
+from pg_jax.algorithms import critic_slot
+from pg_jax.algorithms.base import Agent, Algorithm, Metrics, State, advanced
+from pg_jax.algorithms.diagnostics import critic_metrics, policy_metrics
+from pg_jax.algorithms.normalizers import ReturnScale, no_moments, normalized_obs, scaled_rewards
+from pg_jax.algorithms.optimizers import Learner, Optimizer, built
+from pg_jax.algorithms.settings import one_of, readers, real, setting, switch, whole
+from pg_jax.algorithms.updates import Minibatched, Problem, Samples, Update
+from pg_jax.batch import Batch
+from pg_jax.checks import InputError
+from pg_jax.configured import configure
+from pg_jax.distributions import ClippedGaussian, Distribution, Gaussian, TanhGaussian
+from pg_jax.envs import Env
+from pg_jax.estimators import as_estimator
+from pg_jax.networks import GaussianPolicy, Policy, SoftmaxPolicy, as_function
+from pg_jax.packing import put, take
+from pg_jax.rollout import Position, Trajectory
+from pg_jax.sampling import to_batch
+from pg_jax.surrogate import Credit, credit_of, estimate, returns_gradient
+
+_SQUASHES = {"clip": None, "tanh": TanhGaussian, "clipped_score": ClippedGaussian}
+
+
+class Memory(NamedTuple):
+    """Beside the policy: each part is None where it is not used.
+
+    `past` is a ring [lag, ...] of earlier policy parameters, with the index of the oldest.
+    """
+
+    critic: Learner | None
+    return_scale: ReturnScale | None
+    past: tuple[Any, Array] | None
+
+
+class PolicyGradient(Algorithm):
+    """A way to collect, an estimator, a critic and an update rule."""
+
+    whole_episodes: bool = struct.field(pytree_node=False, default=False)
+    lag: int = whole(0, low=0)
+    normalize_rewards: bool = switch(False)
+
+    estimator: Any = setting(None, lambda _, value: as_estimator(value), static=False)
+    discount_steps: bool = switch(False)
+    critic: Any = None
+    update: Update = struct.field(default_factory=Update)
+    entropy_bonus: Any = real(0.0)
+
+    squash: str = one_of("clip", _SQUASHES)
+    state_dependent_std: bool = switch(False)
+    log_std: Any = real(0.0, -jnp.inf)
+
+    def init(self, key: Array, env: Env) -> State:
+        key, policy_key, critic_key = jax.random.split(key, 3)
+        obs = env.blank_obs()
+        policy = self._optimizer().init(self._policy_network(env).init(policy_key, obs))
+        network = self.critic_network(env, policy.params)
+        critic = None if network is None else self._critic_optimizer().init(network.init(critic_key, obs))
+        scale = ReturnScale(no_moments(jnp.float32(0)), jnp.zeros(self.num_envs, jnp.float32))
+        ring = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.lag, *x.shape)), policy.params)
+        memory = Memory(
+            critic, scale if self.normalize_rewards else None, (ring, jnp.int32(0)) if self.lag else None
+        )
+        return self._first_state(key, env, *policy, memory)
+
+    def step(self, state: State, env: Env, progress: Array | float = 0.0) -> tuple[State, Metrics]:
+        key, collect_key, update_key = jax.random.split(state.key, 3)
+        params, memory = state.agent.params, state.memory
+        policy, network = self.policy_function(env), self.critic_network(env, params)
+        position, trajectory, scale, batch = self.collect(state, env, collect_key, network)
+
+        gives_gradient = returns_gradient(self.estimator)
+        credit = Credit() if gives_gradient else credit_of(self.estimator, batch)
+        learners = {"policy": Learner(params, state.opt_state)}
+        optimizers = {"policy": self._optimizer(progress)}
+        target = None
+        if network is not None:
+            learners["critic"], optimizers["critic"] = memory.critic, self._critic_optimizer(progress)
+            target = self._critic_target(batch) if credit.value_target is None else credit.value_target
+        problem = Problem(
+            samples=Samples(batch.obs, batch.action, batch.log_prob, batch.step_weight, credit, target),
+            valid=batch.valid if self.whole_episodes else None,
+            policy=policy,
+            entropy_bonus=self.entropy_bonus,
+            critic_loss=functools.partial(self._critic_loss, network),
+            optimizers=optimizers,
+            estimate=estimate(self.estimator, batch, policy, params) if gives_gradient else None,
+        )
+        learners, update_metrics = self.update.apply(problem, learners, update_key)
+
+        past = memory.past and (put(memory.past[0], params, memory.past[1]), (memory.past[1] + 1) % self.lag)
+        params, opt_state = learners["policy"]
+        memory = Memory(learners.get("critic"), scale, past)
+        state, metrics = advanced(
+            state, trajectory.steps, params, key=key, opt_state=opt_state, position=position, memory=memory
+        )
+        metrics |= policy_metrics(batch, functools.partial(policy, params)) | critic_metrics(batch, target)
+        return state, metrics | update_metrics
+
+    def collect(
+        self, state: State, env: Env, key: Array, critic_network: Any
+    ) -> tuple[Position | None, Trajectory, ReturnScale | None, Batch]:
+        """One rollout: where it ends, the raw trajectory, the reward scale after it, and its `Batch`."""
+        rollout_key, batch_key = jax.random.split(key)
+        (params, moments), memory = state.agent, state.memory
+        act = self.actor(Agent(take(*memory.past) if memory.past else params, moments), env)
+        if state.position is None:
+            position, raw = None, rollout.episodes(act, env, rollout_key, self.num_envs, self.num_steps)
+        else:
+            position, raw = rollout.segments(act, env, state.position, rollout_key, self.num_steps)
+
+        scale, reward = memory.return_scale, raw.steps.reward
+        if scale is not None:
+            scale, reward = scaled_rewards(scale, raw.steps, self.gamma)
+        steps = raw.steps._replace(obs=normalized_obs(moments, raw.steps.obs), reward=reward)
+        batch = to_batch(
+            raw.replace(steps=steps, last_obs=normalized_obs(moments, raw.last_obs)),
+            functools.partial(self.policy_function(env), params),
+            None if critic_network is None else functools.partial(critic_network.apply, memory.critic.params),
+            on_policy=not self.lag,
+            gamma=self.gamma,
+            key=batch_key,
+            discount_steps=self.discount_steps,
+            time_limit=self.time_limit,
+        )
+        return position, raw, scale, batch
+
+    def policy_function(self, env: Env) -> Policy:
+        policy, squashed = as_function(self._policy_network(env)), _SQUASHES[self.squash]
+
+        def bounded(params: Any, obs: Any) -> Distribution:
+            distribution = policy(params, obs)
+            if type(distribution) is not Gaussian:
+                return distribution
+            mean, log_std = distribution.mean, distribution.log_std + self.log_std
+            return (
+                Gaussian(mean, log_std) if squashed is None else squashed(mean, log_std, *env.action_bounds())
+            )
+
+        return policy if env.num_actions else bounded
+
+    def critic_network(self, env: Env, params: Any) -> Any:
+        """The critic's network, or None where there is none to train. `params` are the policy's."""
+        network = None if self.critic is None else self.critic.network
+        if network == "auto":
+            rows = rollout.episode_limit(env, self.num_steps) if self.whole_episodes else self.num_steps
+            bootstraps = not self.whole_episodes or self.time_limit == "bootstrap"
+            policy, shape = self.policy_function(env), (rows, self.num_envs)
+            network = critic_slot.needed_critic(self.estimator, policy, params, env, shape, bootstraps)
+        if network == "q" and env.num_actions is None:
+            raise InputError(f"critic='q' needs discrete actions, but those of {env.name} are continuous.")
+        return (
+            self._mlp(1 if network == "value" else env.num_actions or 0)
+            if isinstance(network, str)
+            else network
+        )
+
+    def steps_per_update(self) -> int | None:
+        return None if self.whole_episodes else super().steps_per_update()
+
+    def settings(self) -> dict[str, Any]:
+        values = super().settings() | {name: getattr(self.update, name) for name in readers(self.update)}
+        estimator = {} if self.estimator is None else self.estimator.settings
+        values |= {f"estimator.{name}": value for name, value in estimator.items()}
+        critic = {} if self.critic is None else critic_slot.critic_settings(self.critic)
+        return values | {"critic": self.critic} | {f"critic.{name}": value for name, value in critic.items()}
+
+    def _with_setting(self, name: str, value: Any) -> Self:
+        part, _, inner = name.partition(".")
+        if part == "estimator" and inner:
+            return self.replace(estimator=configure(self.estimator, **{inner: value}))
+        if part == "critic" and inner:
+            return self.replace(critic=critic_slot.with_critic_setting(self.critic, inner, value))
+        if part == "critic":
+            return self.replace(critic=critic_slot.read_critic(value, self.critic))
+        if name in readers(self.update):
+            return self.replace(update=self.update.replace(**{name: readers(self.update)[name](name, value)}))
+        return super()._with_setting(name, value)
+
+    def _check(self) -> None:
+        if self.critic is not None:
+            critic_slot.check_critic(
+                self.critic, self.optimizer, self.settings()["learning_rate"] is not None
+            )
+        if not isinstance(self.update, Minibatched):
+            return
+        if returns_gradient(self.estimator):
+            raise InputError(
+                f"{self.estimator.name} returns a gradient, but {self.name} needs weights, which it applies "
+                "again as the policy moves. Use pg.reinforce or pg.a2c."
+            )
+        size = self.num_envs * self.num_steps
+        if size % self.update.minibatches:
+            raise InputError(
+                f"minibatches={self.update.minibatches} does not divide num_envs * num_steps = {size}."
+            )
+
+    def _policy_network(self, env: Env) -> Any:
+        if self.policy is not None:
+            return self.policy
+        shape = (self.hidden, self.activation, self.channels)
+        if env.num_actions is None:
+            return GaussianPolicy(env.action_size, *shape, self.state_dependent_std)
+        return SoftmaxPolicy(env.num_actions, *shape)
+
+    def _critic_optimizer(self, progress: Array | float = 0.0) -> Optimizer:
+        own, rate = self.critic.optimizer, self.critic.learning_rate
+        transformation = built(
+            own or self.optimizer, self.settings()["learning_rate"] if rate is None else rate
+        )
+        # An optimiser of the critic's own is used just as it is.
+        return (
+            Optimizer(transformation)
+            if own
+            else self._optimizer(progress)._replace(transformation=transformation)
+        )
+
+    def _critic_target(self, batch: Batch) -> Any:
+        target = self.critic.target(batch)
+        if any(jnp.shape(leaf)[:2] != batch.reward.shape for leaf in jax.tree.leaves(target)):
+            raise InputError(
+                f"The critic's target {self.critic.target.name} returned {jax.tree.map(jnp.shape, target)}, "
+                f"but every part must begin with [T, B] = {batch.reward.shape}."
+            )
+        return jax.lax.stop_gradient(target)
+
+    def _critic_loss(self, network: Any, params: Any, sample: Samples) -> Array:
+        loss = self.critic.loss(network.apply(params, sample.obs), sample.action, sample.target)
+        if jnp.size(loss) != 1:
+            raise InputError(
+                f"The critic's loss is one number for one step, but has shape {jnp.shape(loss)}."
+            )
+        return jnp.reshape(loss, ())
