@@ -1,0 +1,128 @@
+"""The exact objective, its gradient, values and occupancy. Results are NumPy float64."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from pg_jax.checks import number
+from pg_jax.exact import differentiable
+from pg_jax.exact.chain import Chain, time_table
+from pg_jax.exact.lqg import LQG
+from pg_jax.exact.mdp import TabularMDP
+from pg_jax.exact.policies import StatePolicy, derivative
+
+
+def objective(
+    mdp: TabularMDP | LQG,
+    policy: Any,
+    params: Any,
+    *,
+    gamma: float,
+    normalized: bool = False,
+    tail: Any = None,
+) -> Any:
+    """`J = E sum_t gamma^t r_t`, up to the MDP's horizon if it has one: a scalar.
+
+    Args:
+        mdp: A `TabularMDP` or an `LQG`.
+        policy: `policy(params, obs) -> distribution` for one observation, or a linen module.
+        params: Any pytree. Under x64 it may be traced by `jit`, `grad` or `vmap`.
+        gamma: The discount. With no horizon, 1 needs episodes that are certain to end.
+        normalized: Multiply by `1 - gamma`.
+        tail: Frozen values [S], paid at the time limit: the target of `time_limit="bootstrap"`.
+    """
+    scale = normalizer(gamma, normalized)
+    if isinstance(mdp, LQG):
+        return scale * mdp.objective(policy, params, gamma=gamma, tail=tail)
+    at_states = StatePolicy(mdp, policy, params)
+    if at_states.params.traced:
+        return scale * differentiable.objective(at_states, at_states.params.tree, gamma, tail)
+    return scale * (mdp.initial @ at_states.chain(gamma, tail).values())
+
+
+def gradient(
+    mdp: TabularMDP | LQG,
+    policy: Any,
+    params: Any,
+    *,
+    gamma: float,
+    normalized: bool = False,
+    tail: Any = None,
+) -> Any:
+    """The gradient of `objective`, which has the same arguments: a pytree like `params`.
+
+    By the adjoint method: one pass for the values, one for the visits, and one back through the policy.
+    """
+    scale = normalizer(gamma, normalized)
+    if isinstance(mdp, LQG):
+        return jax.tree.map(lambda leaf: scale * leaf, mdp.gradient(policy, params, gamma=gamma, tail=tail))
+    at_states = StatePolicy(mdp, policy, params)
+    if at_states.params.traced:
+        traced = partial(differentiable.objective, at_states, gamma=gamma, tail=tail)
+        return derivative(lambda point: scale * traced(point), at_states.params.tree)
+    chain = at_states.chain(gamma, tail)
+    return at_states.pull_back(scale * chain.logit_gradient(chain.gamma))
+
+
+def values(
+    mdp: TabularMDP, policy: Any, params: Any, *, gamma: float, tail: Any = None, by_time: bool = False
+) -> np.ndarray:
+    """V [S] at time 0, or with `by_time` at every time: [H + 1, S], whose last row is `tail`.
+
+    It is 0 in terminal states. At gamma = 1 it is NaN in unvisited states that collect rewards for ever.
+    """
+    chain = StatePolicy(mdp, policy, params).chain(gamma, tail)
+    return chain.values_by_time() if by_time else np.where(chain.undefined, np.nan, chain.values())
+
+
+def q_values(
+    mdp: TabularMDP, policy: Any, params: Any, *, gamma: float, tail: Any = None, by_time: bool = False
+) -> np.ndarray:
+    """Q [S, A] at time 0, or with `by_time` at every time: [H + 1, S, A], whose last row is `tail`."""
+    chain = StatePolicy(mdp, policy, params).chain(gamma, tail)
+    if not by_time:
+        undefined = np.any(chain.undefined[mdp.next_state], axis=2, where=mdp.probability > 0)
+        return np.where(undefined, np.nan, chain.q_values(chain.values(time=1)))
+    table = time_table(mdp, mdp.num_actions)
+    table[:-1] = [chain.q_values(later) for later in chain.values_by_time()[1:]]
+    table[-1] = chain.tail[:, None]
+    return table
+
+
+def occupancy(
+    mdp: TabularMDP,
+    policy: Any,
+    params: Any,
+    *,
+    gamma: float,
+    normalized: bool = False,
+    count_terminal: bool = False,
+) -> np.ndarray:
+    """Discounted visits `sum_t gamma^t P(s_t = s)` [S], over the steps before the horizon.
+
+    `normalized` multiplies by `1 - gamma`, which gives the theorem's `rho`. Terminal states get 0, unless
+    `count_terminal` keeps an ended episode in its last state; then `rho` sums to `1 - gamma^H`.
+    """
+    chain = StatePolicy(mdp, policy, params).chain(gamma)
+    visits = chain.visits(chain.gamma)
+    if count_terminal:
+        visits = np.where(mdp.terminal, _time_after_ending(chain, visits), visits)
+    return normalizer(gamma, normalized) * visits
+
+
+def _time_after_ending(chain: Chain, visits: np.ndarray) -> np.ndarray:
+    mdp, gamma = chain.mdp, chain.gamma
+    if mdp.horizon is None:
+        number("With count_terminal=True and no horizon, gamma", gamma, 0, np.nextafter(1, 0))
+        return (mdp.initial + gamma * (chain.matrix.T @ visits)) / (1 - gamma)
+    total, present = np.zeros(mdp.num_states), mdp.initial
+    for _ in range(mdp.horizon):
+        total, present = total + present, gamma * (chain.matrix.T @ present + present * mdp.terminal)
+    return total
+
+
+def normalizer(gamma: float, normalized: bool) -> float:
+    """`1 - gamma` if `normalized`, and otherwise 1."""
+    return 1 - number("gamma", gamma, 0, 1) if normalized else 1.0
