@@ -1,5 +1,6 @@
 """TRPO's update rule: a natural-gradient step of fixed KL, checked by a line search."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +13,11 @@ from pg_jax.algorithms.settings import real, whole
 from pg_jax.algorithms.updates import Learners, Minibatched, Problem, descend
 from pg_jax.distributions import Distribution
 from pg_jax.packing import flatten_steps
+from pg_jax.rollout import where
 
 _SHRINK = 0.8
+# Once the residual's square has fallen this far, float32 has only rounding error left to solve for.
+_SOLVED = 1e-10
 
 
 class TrustRegion(Minibatched):
@@ -56,7 +60,7 @@ class TrustRegion(Minibatched):
 
         old_gain, slope = jax.value_and_grad(gain)(old)
         (gradient,) = pull(slope)
-        direction = jax.scipy.sparse.linalg.cg(fisher, gradient, maxiter=self.cg_steps)[0]
+        direction = _conjugate_gradients(fisher, gradient, self.cg_steps)
         # Conjugate gradients keep the residual orthogonal to the solution, so x.Fx = x.g.
         length = direction @ gradient
         full_step = jnp.sqrt(2 * self.max_kl / jnp.where(length > 0, length, jnp.inf)) * direction
@@ -72,3 +76,22 @@ class TrustRegion(Minibatched):
         )
         metrics = {"gradient_norm": Mean(jnp.linalg.norm(gradient)), "rejected": Mean(jnp.float32(~accepted))}
         return unravel(jnp.where(accepted, candidate, start)), metrics
+
+
+def _conjugate_gradients(product: Callable[[Array], Array], b: Array, steps: int) -> Array:
+    """Solves `product(x) = b` [P] for a positive semi-definite product, in at most `steps` steps.
+
+    JAX's own solver begins with `product(0)`, and XLA's CPU fusions (jax 0.10, 0.11) can return garbage
+    for a matrix product with a constant.
+    """
+
+    def improve(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        x, residual, direction = carry
+        image, square = product(direction), residual @ residual
+        curvature = direction @ image
+        size = square / curvature
+        left = residual - size * image
+        improved = x + size * direction, left, left + (left @ left) / square * direction
+        return where((square > _SOLVED * (b @ b)) & (curvature > 0), improved, carry)
+
+    return jax.lax.fori_loop(0, steps, improve, (jnp.zeros_like(b), b, b))[0]
