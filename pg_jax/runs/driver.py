@@ -1,0 +1,136 @@
+"""Calling the loop's programs from the host, for one chunk of runs."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from pg_jax.algorithms.base import State, steps_taken
+from pg_jax.runs.experiment import Experiment
+from pg_jax.runs.groups import Group
+from pg_jax.runs.loop import (
+    PROBING,
+    Batching,
+    Interval,
+    Program,
+    evaluation_program,
+    key_of,
+    loop_of,
+    training_programs,
+)
+from pg_jax.runs.placement import Placement
+from pg_jax.runs.results import Values
+
+
+class Driver:
+    """Runs chunks of up to `size` runs of one group. Making it traces every program and compiles none."""
+
+    def __init__(self, experiment: Experiment, group: Group, size: int, placement: Placement) -> None:
+        self.experiment, self.group, self.size = experiment, group, size
+        self.loop = loop_of(group.structure)
+        self.batching = Batching(self.loop, group.stacked, placement.filled(size), placement)
+        self.spans = experiment.spans(group)
+        self.init, self.advance = training_programs(self.batching)
+        self.evaluate = None
+        if experiment.eval_episodes:
+            self.evaluate = evaluation_program(
+                self.batching, experiment.eval_episodes, experiment.eval_greedy
+            )
+        if experiment.probes is not None:
+            experiment.probes.prepare(*group.one())
+
+    @property
+    def programs(self) -> list[Program]:
+        """The slowest to compile comes first."""
+        return [program for program in (self.advance, self.init, self.evaluate) if program is not None]
+
+
+class Flight:
+    """A chunk in training: its state, and one row of values [N] or [N, K] for each logging point so far."""
+
+    def __init__(self, driver: Driver, points: np.ndarray, seeds: np.ndarray) -> None:
+        self.driver, self.points, self.seeds = driver, points, seeds
+        self.rows: list[Values] = []
+        batching, group = driver.batching, driver.group
+        # A short chunk is filled up with copies of its last run, so that it needs no program of its own.
+        lanes = np.minimum(np.arange(batching.size), len(seeds) - 1).reshape(batching.lead)
+        leaves = [
+            np.asarray(x, like.dtype) for x, like in zip(group.at(points[lanes]), group.structure.leaves)
+        ]
+        shared, each = batching.placement.sharding(False), batching.placement.sharding(True)
+        self._leaves = jax.device_put(leaves, [each if stacked else shared for stacked in group.stacked])
+        self._seeds = jax.device_put(np.asarray(seeds[lanes], np.uint32), each)
+        self.state: State = driver.init(self._leaves, self._seeds)
+
+    def run(self, pause: Callable[[], bool] = lambda: False) -> Iterator[Values]:
+        """Trains on to the end, and yields each new row.
+
+        An interval starts before the row of the last is fetched, so that the device never waits for the
+        host. Where `pause()` is true it does not, and `state` then belongs to the row that is yielded.
+        """
+        driver, waiting = self.driver, None
+        for span in driver.spans[len(self.rows) :]:
+            self.state, interval = driver.advance(self._leaves, self.state, span)
+            score = driver.evaluate and driver.evaluate(self._leaves, self.state, self._seeds)
+            if waiting:
+                yield self._log(*waiting)
+            waiting = interval, score
+            if driver.experiment.probes is not None or pause():
+                yield self._log(*waiting)
+                waiting = None
+        if waiting:
+            yield self._log(*waiting)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether no interval has run beyond the last row."""
+        return bool(self.rows) and np.array_equal(self._steps(self.state.steps), self.rows[-1]["steps_taken"])
+
+    def values(self) -> Values:
+        """The rows as [N, L] or [N, L, K], and `diverged` [N]."""
+        values = {name: np.stack([row[name] for row in self.rows], axis=1) for name in self.rows[0]}
+        return values | {"diverged": values["diverged"].any(axis=1)}
+
+    def by_run(self, array: Any) -> np.ndarray:
+        """An output of a program as [N, ...] on the host."""
+        array = np.asarray(array)
+        return array[: len(self.seeds)] if self.driver.batching.lead else array[None]
+
+    def _steps(self, words: Any) -> np.ndarray:
+        return steps_taken(self.by_run(words))
+
+    def _log(self, interval: Interval, score: Any) -> Values:
+        means, steps = self.by_run(interval.means).T.copy(), self._steps(interval.steps)
+        row = dict(zip(self.driver.loop.metrics, means))
+        if self.rows:
+            # One update of whole episodes can pass several logging points, and then counts for each.
+            last = self.rows[-1]
+            passed = steps == last["steps_taken"]
+            row = {name: np.where(passed, last[name], x) for name, x in row.items()} if passed.any() else row
+        row |= {"steps_taken": steps, "diverged": self.by_run(interval.diverged).copy()}
+        if score is not None:
+            row["eval_return"] = self.by_run(score).copy()
+        if self.driver.experiment.probes is not None:
+            found = [self._probe(run) for run in range(len(self.seeds))]
+            row |= {name: np.array([each[name] for each in found], np.float64) for name in found[0]}
+        self.rows.append(row)
+        return row
+
+    def _probe(self, run: int) -> dict[str, Any]:
+        driver = self.driver
+        lane = np.int32(run) if driver.batching.lead else None
+        with _PICKING:
+            picked = _pick(self.state, lane, np.uint32(self.seeds[run]), np.uint32(len(self.rows)))
+        state, key = jax.device_put(picked, driver.batching.placement.devices[0])
+        return driver.experiment.probes(*driver.group.one(self.points[run]), state, key)
+
+
+# Workers reach their first probe together, and would each compile `_pick`.
+_PICKING = threading.Lock()
+
+
+@jax.jit
+def _pick(state: State, lane: Any, seed: Any, point: Any) -> tuple[State, jax.Array]:
+    return state if lane is None else jax.tree.map(lambda x: x[lane], state), key_of(seed, PROBING, point)

@@ -1,0 +1,138 @@
+"""An experiment: all that decides what a seed's results are, read and checked."""
+
+import collections
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from pg_jax import checks
+from pg_jax.algorithms.base import Algorithm
+from pg_jax.checks import InputError
+from pg_jax.envs import Env, make_env
+from pg_jax.runs.grids import MOST_RUNS, Grid, read_grid
+from pg_jax.runs.groups import Group, grouped, read_algorithm, spelling
+from pg_jax.runs.loop import span
+from pg_jax.runs.results import Layout
+
+LOG_POINTS = 50
+
+_SEEDS = 2**32
+_MOST_UPDATES = 2**32 - 1
+_MOST_LOG_POINTS = 1_000_000
+# Runs times logging points. Each holds some 40 bytes of metrics.
+_MOST_LOGGED = 500_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """`marks` are the logging points in steps, before they are rounded down to whole updates."""
+
+    algorithm: Algorithm
+    env: Env
+    grid: Grid
+    groups: list[Group]
+    marks: list[int]
+    eval_episodes: int
+    eval_greedy: bool
+    probes: Any
+    save_policies: bool
+
+    def spans(self, group: Group) -> list[np.ndarray]:
+        """The argument of `advance` for each logging interval."""
+        unit = group.one()[0].steps_per_update() or 1
+        ends = [mark // unit for mark in self.marks]
+        return [span(start, stop, ends[-1]) for start, stop in zip([0, *ends], ends)]
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """`step` is the steps really taken where all runs agree on them, and else the marks."""
+        units = {group.one()[0].steps_per_update() or 1 for group in self.groups}
+        unit = units.pop() if len(units) == 1 else 1
+        return Layout(
+            coordinates=self.grid.coordinates(),
+            listed=self.grid.size if self.grid.listed else 0,
+            step=[mark // unit * unit for mark in self.marks],
+            probe=[] if self.probes is None else list(self.probes.labels),
+            attrs={
+                "algorithm": ", ".join(dict.fromkeys(group.one()[0].name for group in self.groups)),
+                "env": self.env.name,
+                "budget": self.marks[-1],
+            },
+        )
+
+    def read_seeds(self, seeds: Any) -> np.ndarray:
+        """Seed numbers [S] from a count or a sequence."""
+        is_count = isinstance(seeds, str) or not hasattr(seeds, "__iter__") or getattr(seeds, "ndim", 1) == 0
+        if is_count:
+            seeds = range(checks.count("seeds", seeds))
+        elif not hasattr(seeds, "__len__"):
+            seeds = list(seeds)
+        runs = len(seeds) * self.grid.size
+        if not runs:
+            raise InputError("seeds is empty. Give a count, or at least one seed number.")
+        if runs > MOST_RUNS or runs * len(self.marks) > _MOST_LOGGED:
+            raise InputError(
+                f"{runs:,} runs with {len(self.marks):,} logging points are too many: a sweep holds at most "
+                f"{MOST_RUNS:,} runs and {_MOST_LOGGED:,} logged points. Split it, or lower log_points."
+            )
+        if is_count:
+            return np.arange(len(seeds))
+        numbers = [
+            checks.count("A seed", seed, 0) for seed in (seeds.tolist() if hasattr(seeds, "ndim") else seeds)
+        ]
+        if max(numbers) >= _SEEDS:
+            raise InputError(f"A seed must be below 2**32, but is {max(numbers)}.")
+        seed, times = collections.Counter(numbers).most_common(1)[0]
+        if times > 1:
+            raise InputError(f"Seed {seed} is given {times} times, and would give the same run each time.")
+        return np.array(numbers)
+
+
+def read_experiment(
+    algorithm: Any,
+    env: Any,
+    *,
+    env_params: Any,
+    grid: Any,
+    steps: Any,
+    log_points: Any,
+    eval_episodes: Any,
+    eval_greedy: Any,
+    probes: Any,
+    save_policies: Any,
+) -> Experiment:
+    """Checks what `train` and `sweep` were given."""
+    algorithm, env = read_algorithm(algorithm), make_env(env, env_params)
+    steps, log_points = checks.count("steps", steps), checks.count("log_points", log_points)
+    if probes is not None and not hasattr(probes, "prepare"):
+        raise InputError(f"probes must be a pg.Probe, not {probes!r:.100}.")
+    grid = read_grid(grid, functools.partial(spelling, algorithm, env))
+    groups = grouped(algorithm, env, grid)
+    log_points = min(log_points, *(_most_updates(*group.one(), steps) for group in groups))
+    if log_points > _MOST_LOG_POINTS:
+        raise InputError(f"log_points must be at most {_MOST_LOG_POINTS:,}, but is {log_points:,}.")
+    return Experiment(
+        algorithm,
+        env,
+        grid,
+        groups,
+        marks=[(point + 1) * steps // log_points for point in range(log_points)],
+        eval_episodes=checks.count("eval_episodes", eval_episodes, 0),
+        eval_greedy=checks.flag("eval_greedy", eval_greedy),
+        probes=probes,
+        save_policies=checks.flag("save_policies", save_policies),
+    )
+
+
+def _most_updates(algorithm: Algorithm, env: Env, steps: int) -> int:
+    least = algorithm.least_steps(env)
+    if steps < least:
+        raise InputError(
+            f"steps={steps:,} is below one update of {algorithm.name}, which needs {least:,}. Raise steps, "
+            "or lower num_envs or num_steps."
+        )
+    if steps // (algorithm.steps_per_update() or least) > _MOST_UPDATES:
+        raise InputError(f"steps={steps:.3g} is more than the {_MOST_UPDATES:,} updates that a run can make.")
+    return steps // (algorithm.steps_per_update() or algorithm.num_envs)

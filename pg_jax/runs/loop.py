@@ -1,0 +1,206 @@
+"""The one training loop, as three programs that the host calls in turn: `init`, `advance` and `evaluate`.
+
+`advance` runs one logging interval, whose length is an argument. So the budget and the number of logging
+points change no program, and nothing that happens between intervals can change training.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pg_jax.algorithms.base import State
+from pg_jax.precision import float32
+from pg_jax.runs.groups import Structure
+from pg_jax.runs.placement import COMPILER_OPTIONS, Placement, cores, spec
+
+# Folded into a seed's key. Training splits that key, which takes only the small numbers.
+EVALUATION, PROBING = 2**31, 2**31 + 1
+
+_SEED = jax.ShapeDtypeStruct((), np.uint32)
+_SPAN = jax.ShapeDtypeStruct((3, 2), np.uint32)
+_CACHED = 128
+
+
+class Interval(NamedTuple):
+    """What `advance` reports for one run. `means` [M] follows `Loop.metrics`; `steps` is `State.steps`."""
+
+    means: Array
+    steps: Array
+    diverged: Array
+
+
+def key_of(seed: Any, *streams: Any) -> Array:
+    """The key of a seed, or of a stream derived from it. Only threefry draws the same under `vmap`."""
+    key = jax.random.key(seed, impl="threefry2x32")
+    return functools.reduce(lambda key, stream: jax.random.fold_in(key, jnp.uint32(stream)), streams, key)
+
+
+def span(start: int, stop: int, total: int) -> np.ndarray:
+    """An interval and the whole budget, in updates or for whole episodes in steps, as pairs of words."""
+    return np.array([divmod(int(count), 2**32) for count in (start, stop, total)], np.uint32)
+
+
+class Loop:
+    """The loop of one run with a given structure. Making it traces the algorithm, which checks the input."""
+
+    def __init__(self, structure: Structure) -> None:
+        self.structure = structure
+        leaves = list(structure.leaves)
+        # Jitted, so that the algorithm's Python runs once, whatever is wrapped around it later.
+        self.init, self.step = jax.jit(self._init), jax.jit(self._step)
+        self.state = self.init.eval_shape(leaves, _SEED)
+        step = self.step.trace(leaves, self.state, jax.ShapeDtypeStruct((), np.float32))
+        self.metrics: list[str] = sorted(step.out_info[1])
+        # A rough working set: the state, and a few arrays like the largest that an update makes.
+        self.run_bytes = sum(map(_bytes, jax.tree.leaves(self.state))) + 4 * max(
+            _made_bytes(step.jaxpr.jaxpr)
+        )
+
+    def _init(self, leaves: list[Array], seed: Array) -> State:
+        algorithm, env = self.structure.tree.unflatten(leaves)
+        return _strongly_typed(algorithm.init(key_of(seed), env))
+
+    def _step(self, leaves: list[Array], state: State, progress: Array) -> Any:
+        algorithm, env = self.structure.tree.unflatten(leaves)
+        return _strongly_typed(algorithm.step(state, env, progress))
+
+    def advance(self, leaves: list[Array], state: State, span: Array) -> tuple[State, Interval]:
+        """The updates of one logging interval, with their metrics averaged."""
+        algorithm, _ = self.structure.tree.unflatten(leaves)
+        start, stop, total = span
+
+        def update(carry: tuple[State, Array], done: Array) -> tuple[State, Array]:
+            state, metrics = self.step(leaves, carry[0], done / _as_float(total))
+            pairs = jnp.array([tuple(metrics[name]) for name in self.metrics], jnp.float32)
+            return state, carry[1] + pairs.reshape(-1, 2)
+
+        def is_short(carry: tuple[State, Array]) -> Array:
+            high, low = carry[0].steps
+            return (high < stop[0]) | ((high == stop[0]) & (low < stop[1]))
+
+        carry = state, jnp.zeros((len(self.metrics), 2), jnp.float32)
+        if algorithm.steps_per_update():
+            state, sums = jax.lax.fori_loop(start[1], stop[1], lambda i, c: update(c, jnp.float32(i)), carry)
+        else:
+            state, sums = jax.lax.while_loop(is_short, lambda c: update(c, _as_float(c[0].steps)), carry)
+        means = jnp.where(sums[:, 1] > 0, sums[:, 0] / sums[:, 1], jnp.nan)
+        params = jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, jax.tree.leaves(state.agent.params))])
+        return state, Interval(means, state.steps, ~jnp.all(jnp.isfinite(params)))
+
+    def evaluate(self, episodes: int, greedy: bool, leaves: list[Array], state: State, seed: Array) -> Array:
+        """The mean return of fresh episodes, which depend on the seed and the steps taken alone."""
+        algorithm, env = self.structure.tree.unflatten(leaves)
+        return algorithm.evaluate(state.agent, env, key_of(seed, EVALUATION, *state.steps), episodes, greedy)
+
+
+@dataclasses.dataclass
+class Program:
+    """A function over a chunk of runs: traced when it is made, and compiled by `compile_all`."""
+
+    traced: Any
+    platform: str
+    compiled: Any = None
+
+    def __call__(self, *args: Any) -> Any:
+        return self.compiled(*args)
+
+
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    """`size` runs in one call. A single run has no leading axis, since `vmap` over one only costs time."""
+
+    loop: Loop
+    stacked: tuple[bool, ...]
+    size: int
+    placement: Placement
+
+    @property
+    def lead(self) -> tuple[int, ...]:
+        return (self.size,) if self.size > 1 else ()
+
+    def program(self, function: Callable[..., Any], *rest: tuple[Any, bool], donate: Any = ()) -> Program:
+        """`function(leaves, *rest)` of one run, over the chunk. `rest` holds (shapes, one for each run?)."""
+        shapes = (list(self.loop.structure.leaves), *(shape for shape, _ in rest))
+        stacked = (list(self.stacked), *(each for _, each in rest))
+        if self.lead:
+            function = jax.vmap(function, jax.tree.map(lambda each: 0 if each else None, stacked))
+        if mesh := self.placement.mesh:
+            # Each device then runs its own loops, and needs no word from the others on when to stop.
+            specs = jax.tree.map(spec, stacked)
+            function = jax.shard_map(
+                function, mesh=mesh, in_specs=specs, out_specs=spec(True), check_vma=False
+            )
+
+        def chunked(each: bool, tree: Any) -> Any:
+            lead, sharding = self.lead if each else (), self.placement.sharding(each)
+            return jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(lead + x.shape, x.dtype, sharding=sharding), tree
+            )
+
+        jitted = jax.jit(function, donate_argnums=donate, out_shardings=self.placement.sharding(True))
+        return Program(jitted.trace(*jax.tree.map(chunked, stacked, shapes)), self.placement.platform)
+
+
+loop_of = functools.lru_cache(_CACHED)(Loop)
+
+
+@functools.lru_cache(_CACHED)
+def training_programs(batching: Batching) -> tuple[Program, Program]:
+    """`init(leaves, seeds)` and `advance(leaves, state, span)`, which uses up the state that it is given."""
+    loop = batching.loop
+    advance = batching.program(loop.advance, (loop.state, True), (_SPAN, False), donate=1)
+    return batching.program(loop.init, (_SEED, True)), advance
+
+
+@functools.lru_cache(_CACHED)
+def evaluation_program(batching: Batching, episodes: int, greedy: bool) -> Program:
+    """`evaluate(leaves, state, seeds)`."""
+    loop = batching.loop
+    return batching.program(
+        functools.partial(loop.evaluate, episodes, greedy), (loop.state, True), (_SEED, True)
+    )
+
+
+def compile_all(programs: Sequence[Program]) -> None:
+    """Compiles those that are new, side by side. Lowering holds the interpreter, so it stays in this thread."""
+
+    def compile_one(program: Program, lowered: Any) -> None:
+        with float32():
+            program.compiled = lowered.compile(COMPILER_OPTIONS.get(program.platform) or None)
+
+    pool = ThreadPoolExecutor(cores())
+    try:
+        jobs = [pool.submit(compile_one, p, p.traced.lower()) for p in programs if p.compiled is None]
+        for job in jobs:
+            job.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _strongly_typed(tree: Any) -> Any:
+    """A weak type in the state would turn strong in the loop, which would then be traced again."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)) if jax.typeof(x).weak_type else x, tree)
+
+
+def _as_float(words: Array) -> Array:
+    return jnp.float32(words[0]) * 2.0**32 + jnp.float32(words[1])
+
+
+def _bytes(shape: Any) -> int:
+    return shape.size * shape.dtype.itemsize
+
+
+def _made_bytes(jaxpr: Any) -> Iterator[int]:
+    """The size of every array that a program makes."""
+    for equation in jaxpr.eqns:
+        yield from (_bytes(v.aval) for v in equation.outvars if hasattr(v.aval, "dtype"))
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _made_bytes(inner)

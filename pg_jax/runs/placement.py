@@ -1,0 +1,80 @@
+"""Where runs go: how many share one call of a program, and on which cores or devices."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from pg_jax.checks import InputError
+
+RUNS = "runs"
+
+# Given to XLA when it compiles for a platform.
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {}, "gpu": {}, "tpu": {}}
+
+_CPU_CHUNK_BYTES = 5 * 2**20
+_MOST_ON_A_CORE = 256
+_SHARE_OF_MEMORY = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The devices of this host that share every chunk."""
+
+    devices: tuple[Any, ...]
+
+    @property
+    def platform(self) -> str:
+        return self.devices[0].platform
+
+    @property
+    def workers(self) -> int:
+        """How many chunks run at once. One vmapped program gains little from a second CPU core."""
+        return cores() if self.platform == "cpu" and len(self.devices) == 1 else 1
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return Mesh(np.array(self.devices), (RUNS,)) if len(self.devices) > 1 else None
+
+    def sharding(self, stacked: bool) -> Sharding:
+        """Of an array with one row for each run, or of one that all runs share."""
+        mesh = self.mesh
+        return SingleDeviceSharding(self.devices[0]) if mesh is None else NamedSharding(mesh, spec(stacked))
+
+    def filled(self, size: int) -> int:
+        """`size` rounded up, so that every device holds as many runs."""
+        return -(-size // len(self.devices)) * len(self.devices)
+
+
+def place(devices: Sequence[Any] | None) -> Placement:
+    """On `devices`, or by default on all of this host's."""
+    chosen = tuple(jax.local_devices() if devices is None else np.ravel(np.array(devices, object)))
+    local = all(isinstance(d, jax.Device) and d.process_index == jax.process_index() for d in chosen)
+    if not chosen or not local or len(set(chosen)) < len(chosen) or len({d.platform for d in chosen}) > 1:
+        raise InputError(f"devices must be some of jax.local_devices(), each once, but is {devices!r}.")
+    return Placement(chosen)
+
+
+def spec(stacked: bool) -> PartitionSpec:
+    """Split over the devices by run, or copied to all."""
+    return PartitionSpec(RUNS) if stacked else PartitionSpec()
+
+
+def cores() -> int:
+    """The CPU cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def runs_per_chunk(placement: Placement, runs: int, run_bytes: int, hosts: int = 1) -> int:
+    """As many runs as fit a core's cache or a device's memory, evened out so that nothing is left idle."""
+    if placement.platform == "cpu":
+        fitting = min(_CPU_CHUNK_BYTES // run_bytes, _MOST_ON_A_CORE)
+    else:
+        fitting = int(_SHARE_OF_MEMORY * placement.devices[0].memory_stats()["bytes_limit"]) // run_bytes
+    lanes = hosts * placement.workers * len(placement.devices)
+    rounds = -(-runs // (lanes * max(fitting, 1)))
+    return -(-runs // (lanes * rounds)) * len(placement.devices)
