@@ -59,7 +59,9 @@ class MLP(nn.Module):
         x = jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
         for width in self.hidden:
             x = activate(_dense(width)(x))
-        return _dense(self.outputs, self.scale)(x)
+        # Stored [outputs, inputs]: on a CPU the gradient of a tall, narrow matrix is four times slower.
+        head = self.param("head", _initializer(self.scale, in_axis=-1), (self.outputs, x.size), "float32")
+        return x @ head.T + self.param("bias", nn.zeros, (self.outputs,), "float32")
 
 
 class SoftmaxPolicy(nn.Module):
@@ -171,13 +173,13 @@ class _CheckedPolicy:
 
 
 @functools.cache
-def _initializer(scale: float) -> Any:
+def _initializer(scale: float = 1.0, in_axis: int = 0) -> Any:
     # Orthogonal weights would put a QR factorisation for each layer into every compile.
-    return nn.initializers.variance_scaling(scale**2, "fan_in", "uniform")
+    return nn.initializers.variance_scaling(scale**2, "fan_in", "uniform", in_axis, ~in_axis)
 
 
-def _dense(width: int, scale: float = 1.0) -> nn.Module:
-    return nn.Dense(width, kernel_init=_initializer(scale))
+def _dense(width: int) -> nn.Module:
+    return nn.Dense(width, kernel_init=_initializer())
 
 
 def _patches(image: Array) -> Array:

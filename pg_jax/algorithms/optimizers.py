@@ -33,7 +33,8 @@ class Optimizer(NamedTuple):
 
     def descend(self, learner: Learner, gradient: Any) -> tuple[Learner, Array]:
         """One step down `gradient`, and the gradient's norm before clipping."""
-        norm = optax.tree.norm(gradient)
+        # As inner products: on a CPU, sums of squares are several times slower.
+        norm = jnp.sqrt(optax.tree.vdot(gradient, gradient))
         gradient = optax.tree.scale(
             jnp.where(norm > self.max_grad_norm, self.max_grad_norm / norm, 1), gradient
         )
@@ -43,7 +44,7 @@ class Optimizer(NamedTuple):
 
 
 def read_optimizer(name: str, value: Any) -> Any:
-    """An optax optimiser such as `optax.adam(1e-3)`, its factory such as `optax.adam`, or a factory's name."""
+    """An optimiser such as `optax.adam(1e-3)`, its factory such as `optax.adam`, or a factory's name."""
     if isinstance(value, str):
         return NAMED[checks.choice(name, value, NAMED)]
     if not is_built(value) and not callable(value):
