@@ -21,7 +21,8 @@ from pg_jax.runs.loop import (
     training_programs,
 )
 from pg_jax.runs.placement import Placement
-from pg_jax.runs.results import Values
+from pg_jax.runs.policies import packed, recipe
+from pg_jax.runs.results import Chunk, Values
 
 
 class Driver:
@@ -29,7 +30,7 @@ class Driver:
 
     def __init__(self, experiment: Experiment, group: Group, size: int, placement: Placement) -> None:
         self.experiment, self.group, self.size = experiment, group, size
-        self.loop = loop_of(group.structure)
+        self.loop = loop_of(group)
         self.batching = Batching(self.loop, group.stacked, placement.filled(size), placement)
         self.spans = experiment.spans(group)
         self.init, self.advance = training_programs(self.batching)
@@ -53,6 +54,7 @@ class Flight:
     def __init__(self, driver: Driver, points: np.ndarray, seeds: np.ndarray) -> None:
         self.driver, self.points, self.seeds = driver, points, seeds
         self.rows: list[Values] = []
+        self.is_ahead = False
         batching, group = driver.batching, driver.group
         # A short chunk is filled up with copies of its last run, so that it needs no program of its own.
         lanes = np.minimum(np.arange(batching.size), len(seeds) - 1).reshape(batching.lead)
@@ -68,41 +70,41 @@ class Flight:
         """Trains on to the end, and yields each new row.
 
         An interval starts before the row of the last is fetched, so that the device never waits for the
-        host. Where `pause()` is true it does not, and `state` then belongs to the row that is yielded.
+        host, and `state` then `is_ahead` of the row that is yielded. Where `pause()` is true it does not.
         """
         driver, waiting = self.driver, None
-        for span in driver.spans[len(self.rows) :]:
-            self.state, interval = driver.advance(self._leaves, self.state, span)
+        for interval_span in driver.spans[len(self.rows) :]:
+            self.state, interval = driver.advance(self._leaves, self.state, interval_span)
             score = driver.evaluate and driver.evaluate(self._leaves, self.state, self._seeds)
             if waiting:
+                self.is_ahead = True
                 yield self._log(*waiting)
-            waiting = interval, score
+            waiting, self.is_ahead = (interval, score), False
             if driver.experiment.probes is not None or pause():
                 yield self._log(*waiting)
                 waiting = None
         if waiting:
             yield self._log(*waiting)
 
-    @property
-    def is_settled(self) -> bool:
-        """Whether no interval has run beyond the last row."""
-        return bool(self.rows) and np.array_equal(self._steps(self.state.steps), self.rows[-1]["steps_taken"])
-
-    def values(self) -> Values:
-        """The rows as [N, L] or [N, L, K], and `diverged` [N]."""
+    def chunk(self) -> Chunk:
+        """The rows as [N, L] or [N, L, K], `diverged` [N], and the policies if they are to be saved."""
+        experiment = self.driver.experiment
         values = {name: np.stack([row[name] for row in self.rows], axis=1) for name in self.rows[0]}
-        return values | {"diverged": values["diverged"].any(axis=1)}
+        values["diverged"] = values["diverged"].any(axis=1)
+        policies = {}
+        if experiment.save_policies:
+            setups = {point: self.driver.group.one(point) for point in set(self.points.tolist())}
+            recipes = {point: recipe(*setup) for point, setup in setups.items()}
+            policies = packed(jax.tree.map(self.by_run, self.state.agent), [recipes[p] for p in self.points])
+        return Chunk(self.points, self.seeds, values, policies)
 
     def by_run(self, array: Any) -> np.ndarray:
         """An output of a program as [N, ...] on the host."""
         array = np.asarray(array)
         return array[: len(self.seeds)] if self.driver.batching.lead else array[None]
 
-    def _steps(self, words: Any) -> np.ndarray:
-        return steps_taken(self.by_run(words))
-
     def _log(self, interval: Interval, score: Any) -> Values:
-        means, steps = self.by_run(interval.means).T.copy(), self._steps(interval.steps)
+        means, steps = self.by_run(interval.means).T.copy(), steps_taken(self.by_run(interval.steps))
         row = dict(zip(self.driver.loop.metrics, means))
         if self.rows:
             # One update of whole episodes can pass several logging points, and then counts for each.

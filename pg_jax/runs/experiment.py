@@ -10,7 +10,9 @@ import numpy as np
 from pg_jax import checks
 from pg_jax.algorithms.base import Algorithm
 from pg_jax.checks import InputError
+from pg_jax.configured import Configured
 from pg_jax.envs import Env, make_env
+from pg_jax.runs.fingerprints import describe, digest
 from pg_jax.runs.grids import MOST_RUNS, Grid, read_grid
 from pg_jax.runs.groups import Group, grouped, read_algorithm, spelling
 from pg_jax.runs.loop import span
@@ -61,6 +63,32 @@ class Experiment:
                 "budget": self.marks[-1],
             },
         )
+
+    def identity(self, call: str) -> dict[str, Any]:
+        """All that a folder's results depend on, but for the seeds, as JSON."""
+        columns = self.grid.columns
+        grid = {name: [_described(value) for value in column.values] for name, column in columns.items()}
+        return {
+            "call": call,
+            "algorithm": self.algorithm.name,
+            "settings": _described(self.algorithm),
+            "env": {"name": self.env.name, "dynamics": describe(self.env.env)},
+            "env_params": describe(self.env.params),
+            "grid axes": list(columns),
+            "grid": grid,
+            "grid labels": {
+                name: describe(c.labels) for name, c in columns.items() if c.labels is not c.values
+            },
+            "grid points": digest([c.index.tolist() for c in columns.values()])
+            if self.grid.listed
+            else "all",
+            "steps": self.marks[-1],
+            "log_points": len(self.marks),
+            "eval_episodes": self.eval_episodes,
+            "eval_greedy": self.eval_greedy if self.eval_episodes else None,
+            "probes": None if self.probes is None else self.probes.describe(),
+            "save_policies": self.save_policies,
+        }
 
     def read_seeds(self, seeds: Any) -> np.ndarray:
         """Seed numbers [S] from a count or a sequence."""
@@ -124,6 +152,18 @@ def read_experiment(
         probes=probes,
         save_policies=checks.flag("save_policies", save_policies),
     )
+
+
+def _described(value: Any) -> Any:
+    """An algorithm by the names of its settings, with whatever else a subclass of it holds."""
+    if not isinstance(value, Algorithm):
+        return describe(value)
+    fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+    parts = {name: part for name, part in fields.items() if name not in ("name", "update", "schedule")}
+    parts |= value.settings() | {"class": type(value), "recipe": value.name}
+    if isinstance(parts.get("estimator"), Configured):
+        parts["estimator"] = parts["estimator"].function
+    return {name: describe(part) for name, part in parts.items()}
 
 
 def _most_updates(algorithm: Algorithm, env: Env, steps: int) -> int:

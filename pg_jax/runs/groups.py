@@ -1,6 +1,7 @@
 """A grid's points, gathered into groups that share one compiled program."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from pg_jax import checks
 from pg_jax.algorithms.base import Algorithm
 from pg_jax.checks import InputError
 from pg_jax.envs import Env, make_env
+from pg_jax.runs.fingerprints import describe, digest
 from pg_jax.runs.grids import Grid
 
 
@@ -39,6 +41,12 @@ class Group:
         """The algorithm and environment of one point, by default the first."""
         leaves = self.at(self.points[0] if point is None else point)
         return self.structure.tree.unflatten([x.item() if x.ndim == 0 else x for x in leaves])
+
+    @functools.cached_property
+    def code(self) -> str:
+        """A digest of the static parts. It changes with a helper or a constant that a function refers to."""
+        tree = self.structure.tree
+        return digest(describe(tree.unflatten([0.0] * tree.num_leaves)))
 
 
 class _Block(NamedTuple):

@@ -18,7 +18,7 @@ from jax import Array
 
 from pg_jax.algorithms.base import State
 from pg_jax.precision import float32
-from pg_jax.runs.groups import Structure
+from pg_jax.runs.groups import Group, Structure
 from pg_jax.runs.placement import COMPILER_OPTIONS, Placement, cores, spec
 
 # Folded into a seed's key. Training splits that key, which takes only the small numbers.
@@ -149,7 +149,14 @@ class Batching:
         return Program(jitted.trace(*jax.tree.map(chunked, stacked, shapes)), self.placement.platform)
 
 
-loop_of = functools.lru_cache(_CACHED)(Loop)
+def loop_of(group: Group) -> Loop:
+    """A group's loop. Unlike `jax.jit`, it is traced again once a helper of the user's has been redefined."""
+    return _loop(group.structure, group.code)
+
+
+@functools.lru_cache(_CACHED)
+def _loop(structure: Structure, code: str) -> Loop:
+    return Loop(structure)
 
 
 @functools.lru_cache(_CACHED)

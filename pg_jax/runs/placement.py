@@ -59,6 +59,12 @@ def place(devices: Sequence[Any] | None) -> Placement:
     return Placement(chosen)
 
 
+def place_one() -> Placement:
+    """On the caller's `jax.default_device`, or else on this host's first."""
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return Placement((default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0],))
+
+
 def spec(stacked: bool) -> PartitionSpec:
     """Split over the devices by run, or copied to all."""
     return PartitionSpec(RUNS) if stacked else PartitionSpec()

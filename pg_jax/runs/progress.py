@@ -2,35 +2,51 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
+
+
+class Bar:
+    """Counts steps, from any thread. Without a `display` it shows nothing."""
+
+    def __init__(self, display: Any = None) -> None:
+        self._display, self._done_before = display, 0
+
+    def start(self, done: int = 0) -> None:
+        """Starts the clock, once the programs are compiled. `done` steps come from a checkpoint."""
+        if self._display is not None:
+            self._done_before = done
+            self._display.reset(self._display.task_ids[0], completed=done, rate="")
+
+    def advance(self, steps: int) -> None:
+        if self._display is not None:
+            task = self._display.tasks[0]
+            rate = (task.completed + steps - self._done_before) / max(task.elapsed, 1e-9)
+            self._display.update(task.id, advance=steps, rate=f"{rate:,.0f} steps/s")
 
 
 @contextlib.contextmanager
-def progress_bar(show: bool | None, title: str, steps: int) -> Iterator[Callable[[int], None]]:
-    """Yields `advance(steps)`, which any thread may call. With `show=None` only a terminal gets a bar."""
+def progress_bar(show: bool | None, title: str, steps: int) -> Iterator[Bar]:
+    """A bar over `steps`. With `show=None`, only a terminal gets one."""
     if not (sys.stderr.isatty() if show is None else show) or not steps:
-        yield lambda steps: None
+        yield Bar()
         return
 
     from rich import progress
     from rich.console import Console
 
-    columns = (
+    display = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.TextColumn("{task.fields[rate]}"),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        # Logging points of a long run are far apart, and the time left needs two within this many seconds.
+        speed_estimate_period=24 * 3600,
+        redirect_stdout=sys.stdout.isatty(),
     )
-    with progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
-        task = bar.add_task(title, total=steps, rate="compiling", start=False)
-
-        def advance(steps: int) -> None:
-            bar.start_task(task)
-            shown = bar.tasks[0]
-            rate = (
-                f"{(shown.completed + steps) / shown.elapsed:,.0f} steps/s" if steps and shown.elapsed else ""
-            )
-            bar.update(task, advance=steps, rate=rate)
-
-        yield advance
+    with display:
+        display.add_task(title, total=steps, rate="compiling", start=False)
+        yield Bar(display)

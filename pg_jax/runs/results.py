@@ -2,9 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from pg_jax import checks
+from pg_jax.checks import InputError
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -19,6 +23,7 @@ class Chunk:
     points: np.ndarray
     seeds: np.ndarray
     values: Values
+    policies: Values = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +51,23 @@ class Layout:
             return {"point": self.listed}
         return {name: len(labels) for name, labels in self.coordinates.items()}
 
+    def index(self, point: Mapping[str, Any] | int | None) -> int:
+        """The number of the one point that has these labels. A number stands for itself."""
+        size = math.prod(self.sizes.values())
+        if point is not None and not isinstance(point, Mapping):
+            return int(checks.number("point", checks.count("point", point, 0), 0, size - 1))
+        matches = np.ones(size, bool)
+        for given, wanted in (point or {}).items():
+            name = checks.choice("grid axis", given, self.coordinates)
+            found = np.array([label == wanted for label in self.coordinates[name]])
+            if not found.any():
+                raise InputError(f"{name} is never {wanted!r}. It is one of {self.coordinates[name]!r:.200}.")
+            matches &= found[self._places(np.arange(size), name)]
+        if matches.sum() != 1:
+            example = {name: labels[0] for name, labels in self.coordinates.items()}
+            raise InputError(f"{matches.sum()} points of the grid fit. Choose one, as in point={example}.")
+        return int(np.argmax(matches))
+
     def labelled(self, values: Values, dims: tuple[str, ...], coords: dict[str, Any]) -> "xr.Dataset":
         """`values` whose leading dimensions are `dims`, followed by step and probe where they have them."""
         import xarray as xr
@@ -56,14 +78,18 @@ class Layout:
 
     def by_run(self, chunk: Chunk) -> "xr.Dataset":
         """One chunk along a `run` dimension, with each run's seed and settings as coordinates."""
-        places = np.unravel_index(chunk.points, tuple(self.sizes.values())) if self.sizes else ()
-        index = dict(zip(self.sizes, places))
         coords = {
-            name: ("run", [labels[i] for i in index["point" if self.listed else name]])
+            name: ("run", [labels[i] for i in self._places(chunk.points, name)])
             for name, labels in self.coordinates.items()
         }
         coords |= {"point": ("run", chunk.points.tolist()), "seed": ("run", chunk.seeds.tolist())}
         return self.labelled(chunk.values, ("run",), coords)
+
+    def _places(self, points: np.ndarray, name: str) -> np.ndarray:
+        """Where the labels of `points` are in `coordinates[name]`."""
+        if self.listed:
+            return points
+        return np.unravel_index(points, tuple(self.sizes.values()))[list(self.sizes).index(name)]
 
 
 class Table:
