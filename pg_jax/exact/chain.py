@@ -66,7 +66,7 @@ class Chain:
 
     def q_values(self, next_values: np.ndarray) -> np.ndarray:
         """Q [S, A] from the values [S] one step later."""
-        return self.mdp.mean_reward + self.gamma * (self.mdp.matrix @ next_values).reshape(self.probs.shape)
+        return self.mdp.q_values(next_values, self.gamma)
 
     def backup(self, next_values: np.ndarray) -> np.ndarray:
         """V [S] from the values [S] one step later."""
@@ -92,7 +92,7 @@ class Chain:
         return table
 
     def visits_by_time(self, rate: float, first: np.ndarray | None = None) -> Iterator[np.ndarray]:
-        """`rate^t P(s_t = s)` [S] over live states for t = 0, 1, ..., up to the horizon or until all are 0."""
+        """`rate^t P(s_t = s)` [S] over live states for t = 0, 1, ..., until the horizon or all are 0."""
         visits = self.live * (self.mdp.initial if first is None else first)
         forward, time = self.matrix.T, 0
         while time != self.horizon and visits.max() > _UNDERFLOW:

@@ -91,12 +91,12 @@ class LQG(PlainEnvironment):
         return Gaussian(params["gain"] @ obs + params["bias"], params["log_std"])
 
     def init_params(self) -> dict[str, np.ndarray]:
-        """Parameters of `policy` that ignore the state: gain [D, N] and bias [D] of 0, log_std [D] of -0.5."""
+        """Parameters of `policy`: gain [D, N] and bias [D] of 0, log_std [D] of -0.5."""
         zeros = np.zeros(self.num_actions, np.float32)
         return {"gain": np.zeros(self.control.T.shape, np.float32), "bias": zeros, "log_std": zeros - 0.5}
 
     def objective(self, policy: Any, params: Any, *, gamma: float, tail: Any = None) -> Any:
-        """J for an affine Gaussian policy. `tail` [N + 1, N + 1] is a frozen form in (x, 1), paid at the end."""
+        """J for an affine Gaussian policy. `tail` [N + 1, N + 1] is a form in (x, 1), paid at the end."""
         return self._evaluate(_objective, policy, params, gamma, tail)[()]
 
     def gradient(self, policy: Any, params: Any, *, gamma: float, tail: Any = None) -> Any:
@@ -206,7 +206,7 @@ def _gradient(lqg: LQG, policy: Callable[..., Gaussian], params: Any, gamma: Arr
 def _require_affine(
     policy: Callable[..., Any], structure: Any, shapes: tuple[Any, ...], sizes: tuple[int, int]
 ) -> None:
-    """Probe at generic parameters: a network that is affine only at its zero start has another gradient."""
+    """Probe at generic parameters: a network that is affine only at its start has another gradient."""
     rng = np.random.default_rng(0)
     params = structure.unflatten([rng.uniform(0.2, 0.7, leaf.shape).astype(leaf.dtype) for leaf in shapes])
     obs = rng.normal(size=(60 + 3 * sizes[0], sizes[0]))

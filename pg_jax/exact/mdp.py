@@ -30,7 +30,10 @@ class TabularMDP(PlainEnvironment):
         next_state, probability, outcome_reward: [S, A, K], the K outcomes of each action, as read-only
             NumPy arrays. Some may have probability 0. A terminal state leads to itself and pays 0.
         mean_reward: [S, A].
+        max_horizon: Set by `tabulate` where it searched no further than the time limit.
     """
+
+    max_horizon: int | None = None
 
     def __init__(
         self,
@@ -74,6 +77,11 @@ class TabularMDP(PlainEnvironment):
             )
         mdp = copy.copy(self)
         mdp._set_episodes(**settings | changes)
+        if self.max_horizon and (mdp.horizon or np.inf) > self.max_horizon:
+            raise InputError(
+                f"This table holds only the first {self.max_horizon} steps. "
+                "Tabulate again with a larger max_steps_in_episode."
+            )
         return mdp
 
     def _set_dynamics(self, name: str, *arrays: np.ndarray) -> None:
@@ -117,6 +125,10 @@ class TabularMDP(PlainEnvironment):
         matrix = self.weighted(self.probability)
         matrix.eliminate_zeros()
         return matrix.toarray() if self.num_states <= 128 else matrix
+
+    def q_values(self, next_values: np.ndarray, gamma: float) -> np.ndarray:
+        """`E[r + gamma * next_values[s']]` [S, A] for values [S]."""
+        return self.mean_reward + gamma * (self.matrix @ next_values).reshape(self.mean_reward.shape)
 
     @property
     def transition(self) -> np.ndarray:
@@ -187,6 +199,12 @@ class TabularMDP(PlainEnvironment):
             return spaces.Box(-np.inf, np.inf, obs.shape, np.float32 if obs.dtype.kind == "f" else obs.dtype)
 
         return space(self.observe_states(0))
+
+
+def require_table(mdp: Any) -> None:
+    """Refuse anything but a `TabularMDP`."""
+    if not isinstance(mdp, TabularMDP):
+        raise InputError(f"This needs a TabularMDP, but got {mdp!r}. pg.tabulate(env) makes one.")
 
 
 def _cumulative(probability: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from pg_jax.checks import InputError, number
 from pg_jax.distributions import Categorical
 from pg_jax.exact import tables
 from pg_jax.exact.chain import Chain
-from pg_jax.exact.mdp import TabularMDP
+from pg_jax.exact.mdp import TabularMDP, require_table
 from pg_jax.networks import as_function
 from pg_jax.precision import float64, widen
 
@@ -22,7 +22,7 @@ _CHUNK_STATES, _CHUNK_ENTRIES = 2**13, 2**22
 
 
 class Parameters:
-    """A parameter pytree as float64. Only its floating leaves are differentiated; others get a gradient of 0."""
+    """A parameter pytree as float64. Leaves that are not floating get a gradient of 0."""
 
     def __init__(self, params: Any) -> None:
         self.tree = widen(params)
@@ -50,8 +50,7 @@ class StatePolicy:
     """`policy` with `params` on the states of `mdp`, evaluated a chunk of states at a time."""
 
     def __init__(self, mdp: TabularMDP, policy: Any, params: Any) -> None:
-        if not isinstance(mdp, TabularMDP):
-            raise InputError(f"This needs a TabularMDP, but got {mdp!r}. pg.tabulate(env) makes one.")
+        require_table(mdp)
         self.mdp, self.function, self.params = mdp, as_function(policy), Parameters(params)
 
     def chain(self, gamma: float, tail: Any = None) -> Chain:

@@ -51,9 +51,9 @@ def moments(
     discount_steps: bool = True,
     total_return: bool = False,
 ) -> Moments:
-    """Mean and variance of `sum_t gamma^t psi_t A_t` for one episode, with `A_t = sum_l (gamma lam)^l delta_{t+l}`.
+    """Mean and variance of `sum_t gamma^t psi_t A_t` for one episode.
 
-    The mean of B episodes has this variance over B.
+    Here `A_t = sum_l (gamma lam)^l delta_{t+l}`. The mean of B episodes has this variance over B.
 
     Args:
         values: The critic in the TD errors: [S], [H + 1, S], or None for 0. Terminal states count as 0.
@@ -82,7 +82,7 @@ def variance_parts(
     time_limit: str = "terminal",
     discount_steps: bool = True,
 ) -> VarianceParts:
-    """The variance of `moments`, split at each step by the law of total variance and summed over the steps."""
+    """The variance of `moments`, split at each step by the law of total variance and summed over steps."""
     recursion = Recursion(StatePolicy(mdp, policy, params), gamma, values, lam, time_limit, discount_steps)
     chain, scores, rate = recursion.chain, recursion.scores, recursion.step_rate
     levels, total = [], 0.0

@@ -1,0 +1,67 @@
+"""Ascent on the exact gradient: the curve that an estimator with no noise would give."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from pg_jax.checks import InputError, count, number
+from pg_jax.exact.curvature import natural_gradient
+from pg_jax.exact.evaluation import gradient, objective
+from pg_jax.exact.lqg import LQG
+from pg_jax.exact.mdp import TabularMDP
+from pg_jax.exact.theorem import undiscounted_steps
+from pg_jax.precision import float64, widen
+
+
+class Ascent(NamedTuple):
+    """The last `params`, and the `objective` [updates + 1] at the start and after each update."""
+
+    params: Any
+    objective: np.ndarray
+
+
+def ascend(
+    mdp: TabularMDP | LQG,
+    policy: Any,
+    params: Any,
+    *,
+    gamma: float,
+    learning_rate: float | None = None,
+    updates: int = 100,
+    natural: bool = False,
+    optimizer: Any = None,
+    discount_steps: bool = True,
+) -> Ascent:
+    """Follow the exact gradient, or with `natural` the exact natural gradient, in float64.
+
+    Args:
+        optimizer: An optax function of the learning rate, such as `optax.adam`, or a finished optimizer.
+            By default the steps are plain: `params + learning_rate * gradient`.
+        discount_steps: False follows the field that leaves out `gamma^t`, and still reports the objective.
+    """
+    updates = count("updates", updates, 0)
+    if natural and not discount_steps:
+        raise InputError("The natural gradient is that of the objective, so it needs discount_steps=True.")
+    if optimizer is None or callable(optimizer):
+        optimizer = (optimizer or optax.sgd)(number("learning_rate", learning_rate, 0))
+    elif learning_rate is not None:
+        raise InputError(
+            "This optimizer has its own learning rate. Pass optax.adam itself, or no learning_rate."
+        )
+    direction: Any = natural_gradient if natural else gradient if discount_steps else undiscounted_steps
+
+    @jax.jit
+    def update(params: Any, state: Any, uphill: Any) -> tuple[Any, Any]:
+        changes, state = optimizer.update(jax.tree.map(jax.numpy.negative, uphill), state, params)
+        return optax.apply_updates(params, changes), state
+
+    params = widen(params)
+    curve = [objective(mdp, policy, params, gamma=gamma)]
+    with float64():
+        state = optimizer.init(params)
+        for _ in range(updates):
+            params, state = update(params, state, direction(mdp, policy, params, gamma=gamma))
+            curve.append(objective(mdp, policy, params, gamma=gamma))
+    return Ascent(widen(params), np.array(curve))
