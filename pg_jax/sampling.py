@@ -10,6 +10,7 @@ from jax import Array
 
 from pg_jax import checks, rollout
 from pg_jax.batch import Batch
+from pg_jax.compiling import jit
 from pg_jax.critics import prediction
 from pg_jax.distributions import Distribution
 from pg_jax.envs import Env, make_env
@@ -123,7 +124,7 @@ def sample_batch(
 
 
 @functools.partial(
-    jax.jit, static_argnames=("policy", "critic", "num_envs", "num_steps", "discount_steps", "time_limit")
+    jit, static_argnames=("policy", "critic", "num_envs", "num_steps", "discount_steps", "time_limit")
 )
 def _sample(
     env: Env,

@@ -1,0 +1,26 @@
+"""The options that every program of pg_jax is compiled with. They belong to the program, not the process."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+COMPILER_OPTIONS: dict[str, Any] = {
+    # Matrix products go to XLA's CPU library one at a time. Fused with their neighbours, as is the default
+    # in jax 0.10 and 0.11, a product with a constant matrix reads stray memory: tests/test_compiling.py.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_cpu_prefer_vector_width": 512,
+}
+
+
+def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """`jax.jit` with `COMPILER_OPTIONS`. Inside another transformation, JAX takes only the outermost."""
+    outermost = jax.jit(function, compiler_options=COMPILER_OPTIONS, **settings)
+    nested = jax.jit(function, **settings)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (outermost if jax.core.trace_ctx.is_top_level() else nested)(*args, **kwargs)
+
+    return call
