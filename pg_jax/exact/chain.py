@@ -12,9 +12,10 @@ from scipy.sparse import csgraph
 from pg_jax.checks import InputError
 from pg_jax.exact import tables
 from pg_jax.exact.mdp import TabularMDP
-from pg_jax.exact.solving import Resolvent
+from pg_jax.exact.solving import TOO_RARE, Resolvent
 
 _UNDERFLOW = 1e-300
+_LONGEST_MEAN_EPISODE = 1e12
 
 
 class Chain:
@@ -47,8 +48,14 @@ class Chain:
             return
         graph = sparse.csr_array(self.matrix > 0)
         stuck = ~reached(graph.T, ~self.live)
-        if not stuck.any():
-            return
+        if stuck.any():
+            self._set_aside(graph, stuck, need)
+        # A solve loses about as many digits as the mean length of an episode has.
+        length = self.mdp.initial @ self.solve(np.ones(self.mdp.num_states), 1.0)
+        if not 0 < length < _LONGEST_MEAN_EPISODE:
+            raise InputError(TOO_RARE)
+
+    def _set_aside(self, graph: Any, stuck: np.ndarray, need: str) -> None:
         if (met := stuck & reached(graph, self.mdp.initial > 0)).any():
             raise InputError(
                 f"{need} needs certain termination, but some episodes never end: the policy reaches state "

@@ -13,6 +13,10 @@ from scipy.sparse.linalg import LinearOperator, bicgstab, splu
 
 from pg_jax.checks import InputError
 
+TOO_RARE = (
+    "Episodes end so rarely under this policy that float64 cannot tell it from never. "
+    "Use gamma < 1, or give the MDP a horizon."
+)
 _RESIDUAL = 1e-14  # relative to the solution: some 50 roundings
 _SMALL = 800  # states up to which dense factors cost less than iterating
 _NARROW = 450  # bandwidth up to which sparse factors stay small, as on a grid of 450 x 450
@@ -52,10 +56,7 @@ class Resolvent:
         try:
             return self._factors(source, transpose)
         except (RuntimeError, linalg.LinAlgWarning):
-            raise InputError(
-                "Episodes end so rarely under this policy that float64 cannot tell it from never. "
-                "Use gamma < 1, or give the MDP a horizon."
-            ) from None
+            raise InputError(TOO_RARE) from None
 
     @cached_property
     def _factors(self) -> Callable[[np.ndarray, bool], np.ndarray]:
