@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend.core import find_top_trace
 
 COMPILER_OPTIONS: dict[str, Any] = {
     # Matrix products go to XLA's CPU library one at a time. Fused with their neighbours, as is the default
@@ -12,6 +13,9 @@ COMPILER_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
 }
+
+with jax.core.eval_context():
+    _UNTRACED = find_top_trace(())
 
 
 def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
@@ -21,6 +25,6 @@ def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (outermost if jax.core.trace_ctx.is_top_level() else nested)(*args, **kwargs)
+        return (outermost if find_top_trace(()) is _UNTRACED else nested)(*args, **kwargs)
 
     return call
