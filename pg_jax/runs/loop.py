@@ -17,9 +17,10 @@ import numpy as np
 from jax import Array
 
 from pg_jax.algorithms.base import State
+from pg_jax.compiling import COMPILER_OPTIONS
 from pg_jax.precision import float32
 from pg_jax.runs.groups import Group, Structure
-from pg_jax.runs.placement import COMPILER_OPTIONS, Placement, cores, spec
+from pg_jax.runs.placement import Placement, cores, spec
 
 # Folded into a seed's key. Training splits that key, which takes only the small numbers.
 EVALUATION, PROBING = 2**31, 2**31 + 1
@@ -181,7 +182,7 @@ def compile_all(programs: Sequence[Program]) -> None:
 
     def compile_one(program: Program, lowered: Any) -> None:
         with float32():
-            program.compiled = lowered.compile(COMPILER_OPTIONS.get(program.platform) or None)
+            program.compiled = lowered.compile(COMPILER_OPTIONS)
 
     pool = ThreadPoolExecutor(cores())
     try:

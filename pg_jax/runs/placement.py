@@ -13,9 +13,6 @@ from pg_jax.checks import InputError
 
 RUNS = "runs"
 
-# Given to XLA when it compiles for a platform.
-COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {}, "gpu": {}, "tpu": {}}
-
 _CPU_CHUNK_BYTES = 5 * 2**20
 _MOST_ON_A_CORE = 256
 _SHARE_OF_MEMORY = 0.25
