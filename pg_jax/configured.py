@@ -38,7 +38,7 @@ class Configured(struct.PyTreeNode):
                 "and float settings are traced: use jnp and jnp.where, or make the setting an int or a bool."
             ) from error
         except InputError as error:
-            if self.name in str(error):
+            if str(error).startswith(f"{self.name} "):
                 raise
             raise InputError(f"{self.name} does not fit here: {error}") from error
 

@@ -62,6 +62,12 @@ class Trajectory(struct.PyTreeNode):
     gap: int = struct.field(pytree_node=False)
     padded: bool = struct.field(pytree_node=False)
 
+    def map_obs(self, function: Callable[[Any], Any]) -> "Trajectory":
+        """With `function`, which broadcasts over leading axes, applied to all observations."""
+        return self.replace(
+            steps=self.steps._replace(obs=function(self.steps.obs)), last_obs=function(self.last_obs)
+        )
+
     def following(self, at_obs: Array, at_last_obs: Array) -> Array:
         """A quantity at each true next state [T, B, ...], from its values at `obs` and at `last_obs`.
 

@@ -1,1 +1,1 @@
-"""Learning algorithms: pytrees with `init` and `step`, whose floats are leaves and whose shapes are static."""
+"""Learning algorithms: pytrees with `init` and `step`, with floats as leaves and static shapes."""

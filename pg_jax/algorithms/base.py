@@ -124,7 +124,11 @@ class Algorithm(struct.PyTreeNode):
 
     def least_steps(self, env: Env) -> int:
         """The smallest budget that is accepted."""
-        return self.steps_per_update() or max(self.num_envs, rollout.episode_limit(env, self.num_steps))
+        return self.steps_per_update() or max(self.num_envs, self.episode_limit(env))
+
+    def episode_limit(self, env: Env) -> int:
+        """The most steps in a whole episode: the time limit, or `num_steps` where that cuts episodes."""
+        return rollout.episode_limit(env, None if self.steps_per_update() else self.num_steps)
 
     def actor(self, agent: Agent, env: Env) -> Actor:
         """The distribution of actions for one encoded observation."""
@@ -144,7 +148,7 @@ class Algorithm(struct.PyTreeNode):
         def act_greedily(obs: Any) -> Distribution:
             return act(obs).certain()
 
-        limit = None if env.horizon or self.steps_per_update() else self.num_steps
+        limit = env.horizon or self.episode_limit(env)
         return jnp.mean(rollout.episode_returns(act_greedily if greedy else act, env, key, episodes, limit))
 
     def settings(self) -> dict[str, Any]:

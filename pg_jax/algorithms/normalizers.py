@@ -75,7 +75,11 @@ def scaled_rewards(scale: ReturnScale, steps: Steps, gamma: Array) -> tuple[Retu
     """The scale with `steps` added, and their rewards [T, B] over the spread of earlier returns."""
     carries = gamma * (steps.time > 0)
     running = forward_sum(steps.reward.at[0].add(carries[0] * scale.running), carries)
-    variance = scale.moments.variance
-    # Until rewards have varied there is no scale, and the first rare one must not be blown up.
-    reward = steps.reward * jax.lax.rsqrt(jnp.where(variance > _LEAST_VARIANCE, variance, 1))
-    return ReturnScale(merged(scale.moments, running, steps.valid), running[-1]), reward
+    return ReturnScale(
+        merged(scale.moments, running, steps.valid), running[-1]
+    ), steps.reward / reward_spread(scale)
+
+
+def reward_spread(scale: ReturnScale) -> Array:
+    """What rewards are divided by. It is 1 until they vary, so that a first rare one is not blown up."""
+    return jnp.sqrt(jnp.where(scale.moments.variance > _LEAST_VARIANCE, scale.moments.variance, 1))

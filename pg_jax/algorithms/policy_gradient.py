@@ -121,18 +121,20 @@ class PolicyGradient(Algorithm):
         scale, reward = memory.return_scale, raw.steps.reward
         if scale is not None:
             scale, reward = scaled_rewards(scale, raw.steps, self.gamma)
-        steps = raw.steps._replace(obs=normalized_obs(moments, raw.steps.obs), reward=reward)
+        scaled = raw.replace(steps=raw.steps._replace(reward=reward))
         batch = to_batch(
-            raw.replace(steps=steps, last_obs=normalized_obs(moments, raw.last_obs)),
+            scaled.map_obs(functools.partial(normalized_obs, moments)),
             functools.partial(self.policy_function(env), params),
             None if critic_network is None else functools.partial(critic_network.apply, memory.critic.params),
             on_policy=not self.lag,
-            gamma=self.gamma,
             key=batch_key,
-            discount_steps=self.discount_steps,
-            time_limit=self.time_limit,
+            **self.batch_settings(),
         )
         return position, raw, scale, batch
+
+    def batch_settings(self) -> dict[str, Any]:
+        """The settings that go into a `Batch`."""
+        return {"gamma": self.gamma, "discount_steps": self.discount_steps, "time_limit": self.time_limit}
 
     def policy_function(self, env: Env) -> Policy:
         policy, squashed = as_function(self._policy_network(env)), _SQUASHES[self.squash]
@@ -152,7 +154,7 @@ class PolicyGradient(Algorithm):
         """The critic's network, or None where there is none to train. `params` are the policy's."""
         network = None if self.critic is None else self.critic.network
         if network == "auto":
-            rows = rollout.episode_limit(env, self.num_steps) if self.whole_episodes else self.num_steps
+            rows = self.episode_limit(env) if self.whole_episodes else self.num_steps
             bootstraps = not self.whole_episodes or self.time_limit == "bootstrap"
             policy, shape = self.policy_function(env), (rows, self.num_envs)
             network = critic_slot.needed_critic(self.estimator, policy, params, env, shape, bootstraps)

@@ -47,7 +47,7 @@ def a2c(estimator: Any = estimators.gae, **settings: Any) -> PolicyGradient:
 
 
 def ppo(estimator: Any = _NORMALIZED_GAE, **settings: Any) -> PolicyGradient:
-    """PPO (Schulman et al., 2017): `epochs * minibatches` clipped steps on each segment [num_steps, num_envs]."""
+    """PPO (Schulman et al., 2017): `epochs * minibatches` clipped steps on each segment."""
     recipe = PolicyGradient(
         name="ppo",
         num_envs=16,
@@ -79,7 +79,7 @@ def trpo(estimator: Any = _NORMALIZED_GAE, **settings: Any) -> PolicyGradient:
 
 
 def impala(estimator: Any = estimators.vtrace, **settings: Any) -> PolicyGradient:
-    """IMPALA (Espeholt et al., 2018), synchronous: A2C whose actors hold the parameters of `lag` updates ago."""
+    """IMPALA (Espeholt et al., 2018), synchronous: A2C whose actors are `lag` updates behind."""
     recipe = PolicyGradient(
         name="impala",
         num_envs=16,

@@ -4,10 +4,11 @@ That is said once: the tests and the page "Which estimator?" both read it.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from pg_jax import checks
+from pg_jax.checks import InputError
 from pg_jax.configured import Configured, configure
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -60,3 +61,23 @@ def as_estimator(estimator: Any) -> Configured:
     if isinstance(estimator, str):
         estimator = CATALOGUE[checks.choice("estimator", estimator, CATALOGUE)]
     return configure(estimator)
+
+
+def labelled(estimators: Any) -> dict[str, Configured]:
+    """One estimator, several, or a dictionary of them, by label. Namesakes are told apart by settings."""
+    if isinstance(estimators, Mapping):
+        found = {str(label): as_estimator(each) for label, each in estimators.items()}
+    else:
+        several = [estimators] if isinstance(estimators, str) or callable(estimators) else estimators
+        listed = [as_estimator(each) for each in several]
+        names = [each.name for each in listed]
+        found = {}
+        for each in listed:
+            settings = ", ".join(f"{name}={value}" for name, value in each.settings.items())
+            label = f"{each.name}({settings})" if settings and names.count(each.name) > 1 else each.name
+            if label in found:
+                raise InputError(f"Two estimators are called {label}. Give a dictionary, to label them.")
+            found[label] = each
+    if not found:
+        raise InputError("At least one estimator is needed.")
+    return found

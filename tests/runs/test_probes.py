@@ -1,0 +1,51 @@
+import jax
+import numpy as np
+import pytest
+
+import pg_jax as pg
+
+MDP = pg.exact.random_mdp(1, num_states=4, num_actions=3, num_terminal=1, horizon=5)
+ALGORITHM = pg.reinforce(policy=pg.TablePolicy(3), hidden=(), gamma=0.7, learning_rate=0.05)
+
+
+def test_probes_agree_with_exact_moments_and_leave_training_alone():
+    probe = pg.Probe(["reward_to_go", "batch_mean"], episodes=80_000, batch_size=2)
+    run = pg.train(ALGORITHM, MDP, steps=500, log_points=2, probes=probe)
+    plain = pg.train(ALGORITHM, MDP, steps=500, log_points=2)
+    jax.tree.map(np.testing.assert_array_equal, run.params, plain.params)
+
+    table, end = run.params["params"]["table"], run.curves.isel(step=-1)
+    gradient = pg.exact.gradient(MDP, pg.table_policy, table, gamma=0.7)
+    variance = pg.exact.moments(MDP, pg.table_policy, table, gamma=0.7).variance / 2
+    assert end.exact_return == pytest.approx(pg.exact.objective(MDP, pg.table_policy, table, gamma=1))
+    assert end.exact_gradient_norm == pytest.approx(np.linalg.norm(gradient))
+    # 40,000 estimates with a kurtosis below 10 give a variance to 1.5%; this allows four times that.
+    sound, halved = end.sel(probe="reward_to_go"), end.sel(probe="batch_mean")
+    assert sound.probe_variance == pytest.approx(variance, rel=0.06)
+    assert sound.probe_error == pytest.approx(variance, rel=0.06)
+    # A norm's square, from a mean that is known to sqrt(variance / n).
+    noise = 4 * 2 * np.sqrt(variance / 40_000) / np.linalg.norm(gradient)
+    assert sound.probe_snr == pytest.approx(np.sum(gradient**2) / variance, rel=0.06 + noise)
+    assert halved.probe_error - halved.probe_variance == pytest.approx(np.sum(gradient**2) / 4, rel=2 * noise)
+
+
+def test_a_sweep_probes_each_run_and_has_no_exact_figures_without_a_table():
+    algorithm = pg.a2c(hidden=(4,), num_envs=2, num_steps=4, normalize_obs=True, normalize_rewards=True)
+    probe = pg.Probe({"plain": "reward_to_go", "td": "td"}, episodes=8, batch_size=2)
+    results = pg.sweep(algorithm, "CartPole-v1", steps=32, seeds=2, log_points=2, probes=probe)
+    assert results.probe_variance.dims == ("seed", "step", "probe")
+    assert (results.probe_variance.sel(probe="td") < results.probe_variance.sel(probe="plain")).all()
+    assert "exact_return" not in results
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "estimator", "message"),
+    [
+        (pg.dqn(), "reward_to_go", "dqn has none"),
+        (pg.reinforce("reward_to_go"), "baseline", "baseline reads the critic"),
+        (pg.reinforce(), "q_value", "critic='q'"),
+    ],
+)
+def test_what_cannot_be_probed_is_refused(algorithm, estimator, message):
+    with pytest.raises(pg.InputError, match=message):
+        pg.train(algorithm, MDP, steps=1000, probes=pg.Probe(estimator))
