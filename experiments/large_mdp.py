@@ -50,7 +50,7 @@ def measure_sparse(case, params):
     mdp = sparse_mdp(case)
     first, second = (timed(lambda: pg.exact.gradient(mdp, POLICY, params, gamma=GAMMA))[0] for _ in range(2))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
-    return f"{case}, {mdp.num_states:,} states: first call {first:.1f} s, second {second:.1f} s, peak {peak:.2f} GB"
+    return f"{case}, {mdp.num_states:,} states: {first:.1f} s, then {second:.1f} s; peak {peak:.2f} GB"
 
 
 def measure_dense(params):

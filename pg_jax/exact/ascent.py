@@ -7,6 +7,7 @@ import numpy as np
 import optax
 
 from pg_jax.checks import InputError, count, number
+from pg_jax.compiling import jit
 from pg_jax.exact.curvature import natural_gradient
 from pg_jax.exact.evaluation import gradient, objective
 from pg_jax.exact.lqg import LQG
@@ -52,7 +53,7 @@ def ascend(
         )
     direction: Any = natural_gradient if natural else gradient if discount_steps else undiscounted_steps
 
-    @jax.jit
+    @jit
     def update(params: Any, state: Any, uphill: Any) -> tuple[Any, Any]:
         changes, state = optimizer.update(jax.tree.map(jax.numpy.negative, uphill), state, params)
         return optax.apply_updates(params, changes), state

@@ -8,6 +8,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from pg_jax.checks import number
+from pg_jax.compiling import jit
 from pg_jax.exact import differentiable, tables
 from pg_jax.exact.evaluation import normalizer
 from pg_jax.exact.lqg import LQG
@@ -45,7 +46,7 @@ def hessian(
             )[1]
 
         # A few rows at a time, since each holds the values of every step.
-        rows = jax.jit(lambda indices: jax.lax.map(row, indices, batch_size=min(16, point.size)))
+        rows = jit(lambda indices: jax.lax.map(row, indices, batch_size=min(16, point.size)))
         return normalizer(gamma, normalized) * np.asarray(rows(np.arange(point.size)))
 
 

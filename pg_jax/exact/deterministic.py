@@ -14,6 +14,7 @@ from jax import Array
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from pg_jax.checks import InputError
+from pg_jax.compiling import jit
 from pg_jax.envs import Env
 from pg_jax.exact.search import Law, Move
 
@@ -32,7 +33,7 @@ def deterministic_law(env: Env) -> Law:
     leaves, structure = jax.tree.flatten(first[1])
 
     def step(key: Array, action: Array, leaves: list[Array]) -> dict[Any, Any]:
-        out = env.step(key, structure.unflatten(leaves), action)
+        out = env.step(key, jax.tree.unflatten(structure, leaves), action)
         return {
             "seen": (out.obs, out.reward, out.terminated),
             "cut": out.truncated,
@@ -62,7 +63,7 @@ def deterministic_law(env: Env) -> Law:
     holds_key = any(
         jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf, used in zip(leaves, needed) if used
     )
-    if holds_key or _reader(env.reset, key)((True, structure.unflatten(needed)))[0]:
+    if holds_key or _reader(env.reset, key)((True, jax.tree.unflatten(structure, needed)))[0]:
         raise InputError(f"its start is random. {_NO_ESTIMATES}")
 
     obs, state = env.reset(key)
@@ -115,7 +116,7 @@ def _law(
     record = np.dtype([(str(index), leaf.dtype, leaf.shape) for index, leaf in enumerate(template)])
     state_fields, obs_fields = np.split(np.array(record.names), [sum(kept)])
 
-    @jax.jit
+    @jit
     @jax.vmap
     def successors(_: Array, leaves: list[Array]) -> Any:  # the first gives vmap an axis if no leaf is kept
         out = jax.vmap(lambda action: step(action, _restore(leaves, start, kept)))(jnp.arange(num_actions))
@@ -144,7 +145,7 @@ def _law(
 
     def observe(state: tuple[bytes, int]) -> Any:
         fields = np.frombuffer(state[0], record)[0]
-        return obs_structure.unflatten([fields[field] for field in obs_fields])
+        return jax.tree.unflatten(obs_structure, [fields[field] for field in obs_fields])
 
     return Law([(pack(template, ()), 0)], moves, observe, horizon, stops_at_limit=timed)
 

@@ -11,6 +11,7 @@ from flax import struct
 from jax import Array
 
 from pg_jax.checks import InputError, count, number
+from pg_jax.compiling import jit
 from pg_jax.distributions import Gaussian
 from pg_jax.exact import tables
 from pg_jax.exact.environment import Params, PlainEnvironment, State, gymnax_environments, to_jax
@@ -164,7 +165,7 @@ def _quadratic(form: Any, vector: Array) -> Array:
     return jnp.sum(vector[:, None] * form * vector)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jit, static_argnums=(0, 1))
 def _values(
     lqg: LQG, policy: Callable[..., Gaussian], params: Any, gamma: Array, tail: Array
 ) -> QuadraticValues:
@@ -190,14 +191,14 @@ def _values(
     return QuadraticValues(jnp.concatenate([forms, tail[None]]), jnp.concatenate([q_forms, last_q[None]]))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jit, static_argnums=(0, 1))
 def _objective(lqg: LQG, policy: Callable[..., Gaussian], params: Any, gamma: Array, tail: Array) -> Array:
     values = _values(lqg, policy, params, gamma, tail)
     spread = jnp.sum(jnp.diag(values.state_forms[0])[:-1] * lqg.initial_std**2)
     return values.value(jnp.asarray(lqg.initial_mean), 0) + spread
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jit, static_argnums=(0, 1))
 def _gradient(lqg: LQG, policy: Callable[..., Gaussian], params: Any, gamma: Array, tail: Array) -> Any:
     return derivative(lambda point: _objective(lqg, policy, point, gamma, tail), params)
 
@@ -206,7 +207,7 @@ def _gradient(lqg: LQG, policy: Callable[..., Gaussian], params: Any, gamma: Arr
 def _require_affine(
     policy: Callable[..., Any], structure: Any, shapes: tuple[Any, ...], sizes: tuple[int, int]
 ) -> None:
-    """Probe at generic parameters: a network that is affine only at its start has another gradient."""
+    """Probe at generic parameters: a network that is affine only at 0 has another gradient."""
     rng = np.random.default_rng(0)
     params = structure.unflatten([rng.uniform(0.2, 0.7, leaf.shape).astype(leaf.dtype) for leaf in shapes])
     obs = rng.normal(size=(60 + 3 * sizes[0], sizes[0]))
@@ -224,6 +225,6 @@ def _require_affine(
         and np.ptp(found.log_std, axis=0).max() <= 1e-12
     ):
         raise InputError(
-            "LQG has a closed form only for a policy whose mean is affine in the state and whose log_std does "
-            "not depend on it. Use LQG.policy, or a GaussianPolicy with no hidden layers."
+            "LQG has a closed form only for a policy whose mean is affine in the state and whose log_std "
+            "does not depend on it. Use LQG.policy, or a GaussianPolicy with no hidden layers."
         )

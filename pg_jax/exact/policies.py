@@ -10,6 +10,7 @@ from jax import Array
 from scipy.special import softmax
 
 from pg_jax.checks import InputError, number
+from pg_jax.compiling import jit
 from pg_jax.distributions import Categorical
 from pg_jax.exact import tables
 from pg_jax.exact.chain import Chain
@@ -28,7 +29,7 @@ class Parameters:
         self.tree = widen(params)
         self.size = sum(leaf.size for leaf in jax.tree.leaves(self.tree))
         self.traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params))
-        if self.traced and not jax.config.jax_enable_x64:
+        if self.traced and not jax.enable_x64.value:
             raise InputError(
                 "Exact results are float64, so jit, grad and vmap over them need `with jax.enable_x64():`. "
                 "Or call pg.exact.gradient directly, which needs no setting."
@@ -43,7 +44,7 @@ class Parameters:
         """A vector [P] as a pytree like the parameters."""
         leaves, structure = jax.tree.flatten(self.tree)
         parts = np.split(vector, np.cumsum([leaf.size for leaf in leaves])[:-1])
-        return structure.unflatten([part.reshape(leaf.shape) for part, leaf in zip(parts, leaves)])
+        return jax.tree.unflatten(structure, [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves)])
 
 
 class StatePolicy:
@@ -127,7 +128,7 @@ def logits_at(policy: Callable[..., Any], num_actions: int, params: Any, obs: An
     return logits
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jit, static_argnums=(0, 1))
 def all_logits(policy: Callable[..., Any], num_actions: int, params: Any, obs: Any) -> Array:
     """The logits [S, A] for observations [S, ...]."""
     return jax.vmap(partial(logits_at, policy, num_actions, params))(obs)
@@ -147,12 +148,12 @@ def flat_derivative(function: Callable[[Any], Array], params: Any) -> Array:
     return jax.numpy.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves], axis=1)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jit, static_argnums=(0, 1))
 def _pull_back(policy: Callable[..., Any], num_actions: int, params: Any, obs: Any, cotangent: Array) -> Any:
     return derivative(lambda point: (all_logits(policy, num_actions, point, obs) * cotangent).sum(), params)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jit, static_argnums=(0, 1))
 def _jacobians(policy: Callable[..., Any], num_actions: int, params: Any, obs: Any) -> Array:
     return jax.vmap(lambda one: flat_derivative(partial(logits_at, policy, num_actions, obs=one), params))(
         obs

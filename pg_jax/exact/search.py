@@ -98,11 +98,13 @@ def explore(law: Law, max_states: int) -> TabularMDP:
     return mdp
 
 
-def outcome_lists(rows: dict[int, list[list[tuple[int, float, float]]]], num_states: int) -> np.ndarray:
-    """[3, S, A, K] from the (next state, probability, reward) lists `rows[s][a]`. Other states stay put."""
+def outcome_lists(
+    rows: dict[int, list[list[tuple[int, float, float]]]], num_states: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Next state, probability and reward [S, A, K] from such triples in `rows[s][a]`. Others stay put."""
     width = max(len(outcomes) for row in rows.values() for outcomes in row)
     table = np.zeros((num_states, len(next(iter(rows.values()))), width, 3))
     table[..., 0], table[:, :, 0, 1] = np.arange(num_states)[:, None, None], 1
     for state, row in rows.items():
         table[state] = [outcomes + [(state, 0.0, 0.0)] * (width - len(outcomes)) for outcomes in row]
-    return np.moveaxis(table, -1, 0)
+    return table[..., 0], table[..., 1], table[..., 2]

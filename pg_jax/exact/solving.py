@@ -1,7 +1,6 @@
 """Solving `x = b + rate * P x` and its transpose, for a substochastic P that may be large."""
 
 import math
-import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -32,15 +31,17 @@ class Resolvent:
 
     def __init__(self, matrix: Any, rate: float) -> None:
         self.matrix, self.rate, self.size = matrix, rate, matrix.shape[0]
+        self._stalled = False
 
     def solve(self, source: np.ndarray, transpose: bool = False) -> np.ndarray:
         """The solution for `source` [S] or [S, N]."""
         many_dense = source.ndim == 2 and not sparse.issparse(self.matrix)
-        if many_dense or self._factors_are_cheap:
+        if many_dense or self._stalled or self._factors_are_cheap:
             return self._factored(source, transpose)
         if source.ndim == 2:
             return np.stack([self.solve(column, transpose) for column in source.T], axis=1)
         solution = self._iterate(self.matrix.T if transpose else self.matrix, source)
+        self._stalled = solution is None
         return self._factored(source, transpose) if solution is None else solution
 
     @cached_property
@@ -52,22 +53,24 @@ class Resolvent:
         width = place - np.minimum.reduceat(place[graph.indices], graph.indptr[:-1])
         return bool(np.mean(np.square(width, dtype=float)) <= _NARROW**2)
 
-    def _factored(self, source: np.ndarray, transpose: bool) -> np.ndarray:
-        try:
-            return self._factors(source, transpose)
-        except (RuntimeError, linalg.LinAlgWarning):
-            raise InputError(TOO_RARE) from None
-
     @cached_property
-    def _factors(self) -> Callable[[np.ndarray, bool], np.ndarray]:
+    def _factored(self) -> Callable[[np.ndarray, bool], np.ndarray]:
         if sparse.issparse(self.matrix):
             system = sparse.csc_array(sparse.eye_array(self.size) - self.rate * self.matrix)
-            # The system is diagonally dominant, and pivoting would only add fill.
-            lu = splu(system, diag_pivot_thresh=0.0)
+            try:
+                # The system is diagonally dominant, and pivoting would only add fill.
+                lu = splu(system, diag_pivot_thresh=0.0)
+            except RuntimeError:
+                raise InputError(TOO_RARE) from None
             return lambda source, transpose: lu.solve(source, "T" if transpose else "N")
-        with warnings.catch_warnings(action="error", category=linalg.LinAlgWarning):
-            factors = linalg.lu_factor((np.eye(self.size) - self.rate * self.matrix).T, overwrite_a=True)
-        return lambda source, transpose: linalg.lu_solve(factors, source, trans=int(not transpose))
+        system = -self.rate * self.matrix
+        system[np.diag_indices(self.size)] += 1
+        *factors, singular = linalg.lapack.dgetrf(system.T, overwrite_a=True)
+        if singular:
+            raise InputError(TOO_RARE)
+        return lambda source, transpose: linalg.lu_solve(
+            factors, source, trans=int(not transpose), check_finite=False
+        )
 
     def _iterate(self, matrix: Any, source: np.ndarray) -> np.ndarray | None:
         def apply(x: np.ndarray) -> np.ndarray:
@@ -75,6 +78,8 @@ class Resolvent:
 
         system = LinearOperator(matrix.shape, apply, dtype=np.float64)
         solution, residual = np.zeros(self.size), source
+        # Dense factors cost only some 30 iterations, so there a slow start is not worth pursuing.
+        iterations, progress = (150, 1.0) if sparse.issparse(matrix) else (15, 1e-6)
         for _ in range(5):
             # Rescaled, because the method's tests for breakdown are absolute.
             scale = np.abs(residual).max() or 1.0
@@ -85,11 +90,11 @@ class Resolvent:
                     residual / scale,
                     rtol=_RESIDUAL,
                     atol=target / scale,
-                    maxiter=150 if sparse.issparse(matrix) else 15,
+                    maxiter=iterations,
                 )
                 trial = solution + scale * change
                 left = source - apply(trial)
-            if not np.abs(left).max() < scale:
+            if not np.abs(left).max() < max(progress * scale, target):
                 break
             solution, residual = trial, left
             if np.abs(residual).max() <= _RESIDUAL * np.abs(solution).max():

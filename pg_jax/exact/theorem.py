@@ -13,6 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from pg_jax.checks import InputError, count, number
+from pg_jax.compiling import jit
 from pg_jax.exact import differentiable, evaluation
 from pg_jax.exact.chain import Chain, reached
 from pg_jax.exact.mdp import TabularMDP
@@ -28,13 +29,13 @@ def autodiff(mdp: TabularMDP, policy: Any, params: Any, *, gamma: float) -> Any:
     at_states = StatePolicy(mdp, policy, params)
     objective = partial(differentiable.objective, at_states, gamma=gamma, live=at_states.chain(gamma).live)
     with float64():
-        return widen(jax.jit(partial(derivative, objective))(at_states.params.tree))
+        return widen(jit(partial(derivative, objective))(at_states.params.tree))
 
 
 def likelihood_ratio(mdp: TabularMDP, policy: Any, params: Any, *, gamma: float) -> Any:
     """Line 2: `E[G_0 sum_t psi_t]`, with every pair of a reward and a score, carried forward in time."""
     at_states = StatePolicy(mdp, policy, params)
-    return at_states.params.unravel(sum(_reward_score_pairs(at_states, gamma)))
+    return at_states.params.unravel(np.add(*_reward_score_pairs(at_states, gamma)))
 
 
 def cross_term(mdp: TabularMDP, policy: Any, params: Any, *, gamma: float) -> Any:

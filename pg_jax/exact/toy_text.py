@@ -29,7 +29,7 @@ def make(name: str, keywords: Mapping[str, Any]) -> Any:
         import gymnasium
     except ImportError:
         raise InputError("it is a Gymnasium environment: pip install gymnasium.") from None
-    versions = [spec.version for spec in gymnasium.registry.values() if spec.name == name]
+    versions = [spec.version or 0 for spec in gymnasium.registry.values() if spec.name == name]
     try:
         return gymnasium.make(f"{name}-v{max(versions)}" if versions else name, **keywords)
     except (gymnasium.error.Error, TypeError) as error:

@@ -101,7 +101,7 @@ def variance_parts(
         state += weight * (given_state - (visits @ left) @ (visits @ right))
         action += weight * (given_action - given_state)
         future += weight * (visits @ np.vecdot(chain.probs, scores.squares * second) - given_action)
-    return VarianceParts(state, action, future, total - state - action - future, total)
+    return VarianceParts(*map(float, (state, action, future, total - state - action - future, total)))
 
 
 class Scores:
