@@ -1,5 +1,6 @@
 """Orbax checkpoints of one run: its whole state, and what it has logged."""
 
+import functools
 import warnings
 from pathlib import Path
 from typing import Any
@@ -15,21 +16,22 @@ class Checkpoints:
     """The last two checkpoints in `path`, numbered by their logging point."""
 
     def __init__(self, path: Path) -> None:
-        import orbax.checkpoint as ocp
-
         self.path = path.absolute()
+
+    @functools.cached_property
+    def _manager(self) -> Any:
+        ocp = _orbax()
         self.path.mkdir(parents=True, exist_ok=True)
         # A run belongs to one host, and must not wait for others.
         host = jax.process_index()
-        alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
         options = ocp.CheckpointManagerOptions(
             max_to_keep=2,
             create=False,
             cleanup_tmp_directories=True,
             enable_async_checkpointing=False,
-            multiprocessing_options=alone,
+            multiprocessing_options=ocp.options.MultiprocessingOptions(host, active_processes={host}),
         )
-        self._args, self._manager = ocp.args, ocp.CheckpointManager(self.path, options=options)
+        return ocp.CheckpointManager(self.path, options=options)
 
     def save(self, state: State, rows: list[Values]) -> None:
         """Stores `state`, which belongs to the last of `rows`."""
@@ -38,13 +40,13 @@ class Checkpoints:
             "state": {str(index): leaf for index, leaf in enumerate(leaves) if leaf.size},
             "rows": {name: np.stack([row[name] for row in rows]) for name in rows[0]},
         }
-        self._manager.save(len(rows), args=self._args.PyTreeSave(item), force=True)
+        self._manager.save(len(rows), args=_orbax().args.PyTreeSave(item), force=True)
 
     def restore(self, fresh: State) -> tuple[State, list[Values]]:
         """The latest whole checkpoint, placed like `fresh`; or `fresh` itself, and no rows."""
-        for point in sorted(self._manager.all_steps(), reverse=True):
+        for point in sorted(self._manager.all_steps() if self.path.exists() else [], reverse=True):
             try:
-                item = self._manager.restore(point, args=self._args.PyTreeRestore())
+                item = self._manager.restore(point, args=_orbax().args.PyTreeRestore())
             except (ValueError, FileNotFoundError, KeyError):
                 warnings.warn(
                     f"Checkpoint {point} in {self.path} is damaged, and is made again.", stacklevel=2
@@ -57,6 +59,13 @@ class Checkpoints:
             )
             return state, [{name: values[i] for name, values in item["rows"].items()} for i in range(point)]
         return fresh, []
+
+
+def _orbax() -> Any:
+    """It is slow to import, and a new run does not need it to start."""
+    import orbax.checkpoint
+
+    return orbax.checkpoint
 
 
 def _is_key(leaf: Any) -> bool:

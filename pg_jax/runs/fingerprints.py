@@ -51,20 +51,21 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
         isinstance(old, list)
         and isinstance(new, list)
         and len(old) == len(new)
-        and _short(old) == _short(new)
+        and briefly(old) == briefly(new)
     ):
         for index, pair in enumerate(zip(old, new)):
             yield from differences(*pair, f"{path}[{index}]")
     else:
-        yield f"{path} was {_short(old)} and is now {_short(new)}"
+        yield f"{path} was {briefly(old)} and is now {briefly(new)}"
 
 
-def _short(description: Any) -> str:
+def briefly(description: Any) -> str:
+    """A description in a few words."""
     if isinstance(description, dict):
         return str(description.get("name", "set"))
     if isinstance(description, list):
         more = f", ... ({len(description)} in all)" if len(description) > 8 else ""
-        return f"[{', '.join(map(_short, description[:8]))}{more}]"
+        return f"[{', '.join(map(briefly, description[:8]))}{more}]"
     return "unset" if description is None else str(description)
 
 

@@ -87,8 +87,7 @@ def steps_to_threshold(results: Any, threshold: float, metric: str | None = None
 
 def summary(results: Any, metric: str | None = None, *, confidence: float = 0.95) -> pd.DataFrame:
     """A table with a row for each point of the grid: the three statistics at the end of training, and counts."""
-    values = scores(results, metric)
-    values = values.isel(step=-1, drop=True) if "step" in values.dims else values
+    values = final(results, metric)
     columns = {}
     for statistic in bootstrap.STATISTICS:
         found = aggregate(values, statistic=statistic, confidence=confidence)
@@ -106,6 +105,12 @@ def summary(results: Any, metric: str | None = None, *, confidence: float = 0.95
     frame = frame[[*(name for name in frame if name not in table.data_vars), *table.data_vars]]
     frame.attrs["metric"] = values.name
     return frame
+
+
+def final(results: Any, metric: str | None = None) -> xr.DataArray:
+    """Each run's score at the last logging point."""
+    values = scores(results, metric)
+    return values.isel(step=-1, drop=True) if "step" in values.dims else values
 
 
 def scores(results: Any, metric: str | None = None) -> xr.DataArray:

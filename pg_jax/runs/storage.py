@@ -22,11 +22,15 @@ from pg_jax.runs.results import Chunk, Layout, Table
 if TYPE_CHECKING:
     import xarray as xr
 
-MANIFEST, RESULTS, CHUNKS = "experiment.json", "results.nc", "chunks"
+MANIFEST, RESULTS, COMPARISON, CHUNKS = "experiment.json", "results.nc", "comparison.json", "chunks"
 VALUES, POLICY = "values/", "policy/"
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "gymnax", "numpy")
 _MOST_DIFFERENCES = 8
+
+
+class Occupied(InputError):
+    """A folder that holds something other than this experiment."""
 
 
 def load(path: Any) -> "xr.Dataset":
@@ -121,7 +125,7 @@ class Folder:
             raise InputError(f"{self.path} is a file, but `out` names a folder.")
         if not (self.path / MANIFEST).exists():
             if other := next(self.path.glob("[!.]*"), None):
-                raise InputError(
+                raise Occupied(
                     f"{self.path} holds other files, such as {other.name}, and no {MANIFEST}. Choose a new or "
                     "empty folder."
                 )
@@ -133,7 +137,7 @@ class Folder:
             python = manifest["machines"][0]["python"]
             if python.split(".")[:2] != platform.python_version().split(".")[:2]:
                 lines.append(f"(it was begun with Python {python}, which compiles the same code differently)")
-            raise InputError(
+            raise Occupied(
                 f"{self.path} holds a different experiment:\n  "
                 + "\n  ".join(lines)
                 + "\nChoose another folder."

@@ -1,0 +1,77 @@
+"""Any grid as one list of named points, and their final scores as text."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+import xarray as xr
+
+from pg_jax.runs import stats
+from pg_jax.runs.bootstrap import STATISTICS
+
+Results = TypeVar("Results", xr.Dataset, xr.DataArray)
+
+
+def by_point(results: Results, keep: str = "") -> Results:
+    """With all dimensions but seed, step and `keep` made into one, `point`, whose coordinates are settings."""
+    dims = [dim for dim in results.dims if dim not in ("seed", "step", keep)]
+    if not dims:
+        results = results.drop_vars("point", errors="ignore").expand_dims("point")
+        flags = [name for name in ("diverged", "finished") if name in results.coords]
+        return results.assign_coords(
+            {name: results[name].variable.set_dims(("point", *results[name].dims)) for name in flags}
+        )
+    if "point" in dims:
+        results = results.drop_vars("point", errors="ignore").rename(point="listed")
+    return results.stack(point=["listed" if dim == "point" else dim for dim in dims], create_index=False)
+
+
+def point_settings(results: Results) -> dict[str, list[str]]:
+    """Each setting as text, at every point of `by_point`. It is empty where a listed point left it out."""
+    return {
+        str(name): [
+            (f"{x:.4g}" if x == x else "") if isinstance(x, float) else str(x) for x in labels.values.tolist()
+        ]
+        for name, labels in results.coords.items()
+        if labels.dims == ("point",) and name != "point"
+    }
+
+
+def point_names(results: Results) -> list[str]:
+    """Such as "gae, learning_rate=0.01". Estimators and algorithms are known by their names alone."""
+    columns = [
+        [
+            text if name in ("estimator", "algorithm", "probe") or not text else f"{name}={text}"
+            for text in texts
+        ]
+        for name, texts in point_settings(results).items()
+    ]
+    return [", ".join(filter(None, (column[i] for column in columns))) for i in range(results.sizes["point"])]
+
+
+def ranking(points: xr.DataArray) -> np.ndarray:
+    """The points of `by_point`, from the highest final mean down."""
+    return np.argsort(-stats.final(points).mean("seed").fillna(-np.inf).values, kind="stable")
+
+
+def final_table(scores: xr.DataArray, most: int) -> tuple[list[list[str]], int]:
+    """`stats.summary` as text under a row of headings, for the best `most` points; and how many are left out."""
+    points = by_point(stats.final(scores))
+    left_out = max(points.sizes["point"] - most, 0)
+    points = points.isel(point=ranking(points)[:most]) if left_out else points
+    table, settings = stats.summary(points), point_settings(points)
+    counts = [name for name in ("runs", "diverged", "missing") if name in table]
+    rows = [
+        [texts[i] for texts in settings.values()]
+        + [with_interval(row[name], (row[f"{name}_low"], row[f"{name}_high"])) for name in STATISTICS]
+        + [f"{row[name]:,}" for name in counts]
+        for i, row in enumerate(table.to_dict("records"))
+    ]
+    return [[*settings, "mean", "median", "interquartile mean", *counts], *rows], left_out
+
+
+def with_interval(figure: Any, interval: Any) -> str:
+    """Such as "1.5 [1.2, 1.8]". Either may be None or NaN."""
+    figure, low, high = np.array([figure, *(interval or (None, None))], float)
+    if np.isnan(figure):
+        return "none"
+    return f"{figure:.4g}" + ("" if np.isnan(low) else f" [{low:.4g}, {high:.4g}]")
