@@ -31,7 +31,7 @@ def runs_of(chunk):
 
 
 def be_killed(out, steps):
-    """Compiles first, so that the kill lands in the part that writes: from making the folder to results.nc."""
+    """Compiles first, so that the kill lands while it writes: from making the folder to results.nc."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sweep(None, 256)
     print(flush=True)
@@ -66,9 +66,7 @@ def main(kills, steps, work):
         same = all(results[name].values.tobytes() == expected[name].values.tobytes() for name in expected)
         redone = len(set(made) & set(reported))
         good += same and not redone
-        print(
-            f"{how.name:7} at {delay:.2f} s: {len(made):2} of 63 runs left, {redone} redone, identical: {same}"
-        )
+        print(f"{how.name:7} at {delay:.2f} s: {len(made):2} runs left, {redone} redone, identical: {same}")
     print(f"{good} of {kills} killed sweeps ended as the undisturbed one did, with no finished run redone.")
     return good == kills
 

@@ -7,8 +7,9 @@ from tyro.conf import Positional, UseAppendAction, arg
 
 DESCRIPTION = """Verify policy-gradient estimators against the exact gradient, then sweep them over seeds.
 
-Begin with `pg-jax compare`. An estimator is a built-in's name, such as gae, or your own function, as
-file.py:function. Either can take settings: "gae(lam=0.5)"."""
+Begin with `pg-jax compare`.
+
+An estimator is a built-in's name, such as "gae(lam=0.5)", or file.py:function."""
 
 Count = Annotated[str, arg(metavar="N", help_behavior_hint=lambda default: f"(default: {default})")]
 Number = Annotated[str | None, arg(metavar="N", help_behavior_hint="")]
@@ -20,7 +21,7 @@ Axes = UseAppendAction[Annotated[list[list[str]], arg(metavar="NAME=A,B ...", he
 
 @dataclasses.dataclass(kw_only=True)
 class Compare:
-    """Print estimators' bias and variance against the exact gradient, train each on many seeds, and draw both.
+    """Print estimators' bias and variance against the exact gradient, train each on many seeds, and plot.
 
     Example: pg-jax compare baseline gae mine.py:my_estimator --env FrozenLake-misc"""
 

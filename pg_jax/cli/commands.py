@@ -96,15 +96,12 @@ def _compare(command: Compare) -> int:
 
 def _train(command: Train) -> int:
     algorithm, env, options = _training(command)
+    options |= {"seed": command.seed}
     name = f"train-{algorithm.name}-{env.name}"
-    run, out = _into(
-        command.out, name, lambda out: pg.train(algorithm, env, seed=command.seed, out=out, **options)
-    )  # type: ignore[arg-type]
+    run, out = _into(command.out, name, lambda out: pg.train(algorithm, env, out=out, **options))
     end = run.curves.isel(step=-1)
     scores = [f"{name} {float(end[name]):.4g}" for name in ("episode_return", "eval_return") if name in end]
-    print(
-        f"{algorithm.name} on {env.name}, seed {int(end['seed'])}, after {run.steps:,} steps: {', '.join(scores)}"
-    )
+    print(f"{algorithm.name} on {env.name} after {run.steps:,} steps: {', '.join(scores)}")
     if end["diverged"]:
         print("The run diverged: its parameters are not finite.")
     print(f"Curves, policy and checkpoints: {out}")
@@ -178,6 +175,5 @@ def _print_scores(results: Any, metric: str | None = None) -> None:
     widths = [max(map(len, column)) for column in zip(*table)]
     print(*("  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in table), sep="\n")
     if left_out:
-        print(
-            f"\n{left_out:,} points with lower means are not shown. In all, {int(results['diverged'].sum()):,} runs diverged."
-        )
+        diverged = int(results["diverged"].sum())
+        print(f"\n{left_out:,} points with lower means are not shown. In all, {diverged:,} runs diverged.")

@@ -22,7 +22,7 @@ def keep_compiled_programs() -> None:
 
 
 def join_hosts(command: Sweep) -> bool:
-    """Starts `jax.distributed` if, and only if, several hosts were asked for. Returns whether this is the first."""
+    """Starts `jax.distributed` only if several hosts were asked for. Returns whether this is the first."""
     import jax
 
     explicit = (command.coordinator, command.hosts, command.host_index)

@@ -91,7 +91,7 @@ def _split(text: str) -> list[str]:
 
 
 def _module(path: Path) -> types.ModuleType:
-    """Runs a file once, as Python would run it, with its neighbours importable. No bytecode is left behind."""
+    """Runs a file once, with its neighbours importable. No bytecode is left behind."""
     source = path.read_bytes()
     if (path, source) not in _MODULES:
         USER_FILES.add(path)

@@ -54,8 +54,8 @@ class Checkpoints:
                 self._manager.delete(point)
                 continue
             leaves, tree = jax.tree.flatten(fresh)
-            state = tree.unflatten(
-                [_like(x, item["state"][str(i)]) if x.size else x for i, x in enumerate(leaves)]
+            state = jax.tree.unflatten(
+                tree, [_like(x, item["state"][str(i)]) if x.size else x for i, x in enumerate(leaves)]
             )
             return state, [{name: values[i] for name, values in item["rows"].items()} for i in range(point)]
         return fresh, []

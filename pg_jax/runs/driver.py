@@ -90,7 +90,7 @@ class Flight:
         """The rows as [N, L] or [N, L, K], `diverged` [N], and the policies if they are to be saved."""
         experiment = self.driver.experiment
         values = {name: np.stack([row[name] for row in self.rows], axis=1) for name in self.rows[0]}
-        values["diverged"] = values["diverged"].any(axis=1)
+        values["diverged"] = np.asarray(values["diverged"].any(axis=1))
         policies = {}
         if experiment.save_policies:
             setups = {point: self.driver.group.one(point) for point in set(self.points.tolist())}

@@ -68,5 +68,5 @@ def check_version(path: Path, version: Any) -> None:
     """Refuses a format that this release does not know."""
     if version != FORMAT_VERSION:
         raise InputError(
-            f"{path} has format version {version}, but this pg_jax reads version {FORMAT_VERSION}. Upgrade pg_jax."
+            f"{path} has format version {version}, but this pg_jax reads only {FORMAT_VERSION}. Upgrade it."
         )

@@ -203,7 +203,7 @@ def _entry(name: str, parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
-    """Of `code` and the functions defined in it. A jump counts instructions, since blank lines move offsets."""
+    """Of `code` and the functions in it. A jump counts instructions, since layout can move offsets."""
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "EXTENDED_ARG")]
     offsets = np.array([step.offset for step in steps])
     for step in steps:

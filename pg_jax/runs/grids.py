@@ -76,7 +76,7 @@ def label(value: Any) -> str:
         return value.name
     if isinstance(value, functools.partial | Configured):
         value = configure(value)
-        usual = configure(value.function).settings
+        usual: Any = configure(value.function).settings
         changed = [
             f"{k}={label(v)}" for k, v in value.settings.items() if not np.array_equal(v, usual.get(k))
         ]

@@ -34,7 +34,7 @@ def gather(value: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """A block that all hosts leave at once. An error on one stops the others, instead of leaving them waiting."""
+    """A block that all hosts leave at once. An error on one stops the others, who would else wait."""
     try:
         yield
     except Exception as error:

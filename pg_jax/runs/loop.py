@@ -178,7 +178,7 @@ def evaluation_program(batching: Batching, episodes: int, greedy: bool) -> Progr
 
 
 def compile_all(programs: Sequence[Program]) -> None:
-    """Compiles those that are new, side by side. Lowering holds the interpreter, so it stays in this thread."""
+    """Compiles those that are new, side by side. Lowering holds the interpreter, so it stays here."""
 
     def compile_one(program: Program, lowered: Any) -> None:
         with float32():

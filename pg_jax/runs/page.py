@@ -72,7 +72,8 @@ def _results(dataset: xr.Dataset, scores: xr.DataArray, comparison: Any) -> Iter
     name, points = str(scores.name), by_point(scores)
     count, seeds = points.sizes["point"], points.sizes["seed"]
     steps = f", {int(points['step'][-1]):,} steps each" if "step" in points.dims else ""
-    yield f"<p>{_several(count * seeds, 'run')}: {_several(seeds, 'seed')} at {_several(count, 'point')}{steps}.</p>"
+    runs = f"{_several(count * seeds, 'run')}: {_several(seeds, 'seed')} at {_several(count, 'point')}"
+    yield f"<p>{runs}{steps}.</p>"
     if diverged := int(np.sum(dataset.get("diverged", 0))):
         yield (
             f'<p class="warning">{diverged:,} of the runs diverged: their parameters are not finite. They count '
@@ -141,7 +142,7 @@ def _comparison(table: Mapping[str, Any]) -> Iterator[str]:
     yield "<h2>Bias and variance at one policy</h2>"
     figures = [("The variance of each estimator", plots.variance(table))]
     if table["gradient_norm"] is None:
-        yield "<p>There is no exact gradient here, so there is no bias to show: these are sampled variances.</p>"
+        yield "<p>There is no exact gradient here, and so no bias: these are sampled variances.</p>"
     else:
         yield "<p>Figures without brackets are exact. Brackets are 95% intervals.</p>"
         figures.append(("Bias against variance", plots.bias_variance(table)))
@@ -171,7 +172,8 @@ def _table(heads: Iterable[Any], rows: Iterable[Iterable[Any]]) -> str:
     def line(cells: Iterable[Any], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
 
-    return f'<div class="scroll"><table>{line(heads, "th")}{"".join(line(row, "td") for row in rows)}</table></div>'
+    lines = line(heads, "th") + "".join(line(row, "td") for row in rows)
+    return f'<div class="scroll"><table>{lines}</table></div>'
 
 
 def _figures(figures: Iterable[tuple[str, Any]]) -> str:

@@ -66,7 +66,7 @@ def curves(
 def sensitivity(
     results: Any, setting: str, metric: str | None = None, *, statistic: str = "mean", ax: Axes | None = None
 ) -> Figure:
-    """The final score against one setting, with 95% intervals: a line for each value of the grid's other axes."""
+    """The final score against one setting, with 95% intervals, and a line for each value of other axes."""
     values = stats.final(results, metric)
     axes = [
         str(name) for name, labels in values.coords.items() if labels.ndim == 1 and "seed" not in labels.dims
@@ -84,7 +84,7 @@ def sensitivity(
     for i in range(found.sizes["point"]):
         middle, low, high = (found[part].values[i, order] for part in ("estimate", "low", "high"))
         # Listed points differ in other settings too, so no line joins them.
-        style = _style(i) | ({} if is_number and along == setting else {"linestyle": "none"})
+        style: dict[str, Any] = _style(i) | ({} if is_number and along == setting else {"linestyle": "none"})
         x = places[order] + (0 if is_number else 0.4 * ((i + 0.5) / found.sizes["point"] - 0.5))
         lines += ax.plot(x, middle, marker="o", markersize=4, linewidth=1.5, **style)
         ax.vlines(x, low, high, color=style["color"], linewidth=1)

@@ -1,6 +1,6 @@
 """Any grid as one list of named points, and their final scores as text."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -8,24 +8,20 @@ import xarray as xr
 from pg_jax.runs import stats
 from pg_jax.runs.bootstrap import STATISTICS
 
-Results = TypeVar("Results", xr.Dataset, xr.DataArray)
 
-
-def by_point(results: Results, keep: str = "") -> Results:
-    """With all dimensions but seed, step and `keep` made into one, `point`, whose coordinates are settings."""
+def by_point(results: xr.DataArray, keep: str = "") -> xr.DataArray:
+    """With all dimensions but seed, step and `keep` made into one, `point`, labelled by settings."""
     dims = [dim for dim in results.dims if dim not in ("seed", "step", keep)]
     if not dims:
         results = results.drop_vars("point", errors="ignore").expand_dims("point")
-        flags = [name for name in ("diverged", "finished") if name in results.coords]
-        return results.assign_coords(
-            {name: results[name].variable.set_dims(("point", *results[name].dims)) for name in flags}
-        )
+        flags = {name: results[name].variable for name in ("diverged", "finished") if name in results.coords}
+        return results.assign_coords({name: x.set_dims(("point", *x.dims)) for name, x in flags.items()})
     if "point" in dims:
         results = results.drop_vars("point", errors="ignore").rename(point="listed")
     return results.stack(point=["listed" if dim == "point" else dim for dim in dims], create_index=False)
 
 
-def point_settings(results: Results) -> dict[str, list[str]]:
+def point_settings(results: xr.DataArray) -> dict[str, list[str]]:
     """Each setting as text, at every point of `by_point`. It is empty where a listed point left it out."""
     return {
         str(name): [
@@ -36,7 +32,7 @@ def point_settings(results: Results) -> dict[str, list[str]]:
     }
 
 
-def point_names(results: Results) -> list[str]:
+def point_names(results: xr.DataArray) -> list[str]:
     """Such as "gae, learning_rate=0.01". Estimators and algorithms are known by their names alone."""
     columns = [
         [
@@ -54,7 +50,7 @@ def ranking(points: xr.DataArray) -> np.ndarray:
 
 
 def final_table(scores: xr.DataArray, most: int) -> tuple[list[list[str]], int]:
-    """`stats.summary` as text under a row of headings, for the best `most` points; and how many are left out."""
+    """`stats.summary` of the best `most` points as text under headings; and how many are left out."""
     points = by_point(stats.final(scores))
     left_out = max(points.sizes["point"] - most, 0)
     points = points.isel(point=ranking(points)[:most]) if left_out else points

@@ -132,7 +132,7 @@ def load_policy(
         leaves = [
             arrays[k].view(x.dtype) if arrays[k].dtype.kind == "V" else arrays[k] for k, x in wanted.items()
         ]
-        agent = jax.tree.structure(shapes).unflatten([np.array(leaf[run]) for leaf in leaves])
+        agent = jax.tree.unflatten(jax.tree.structure(shapes), [np.array(leaf[run]) for leaf in leaves])
         return TrainedPolicy(algorithm, env, jax.device_put(agent))
 
 

@@ -62,7 +62,7 @@ def paired_difference(
 def probability_of_improvement(
     a: Any, b: Any, metric: str | None = None, *, confidence: float = 0.95
 ) -> xr.Dataset:
-    """The chance that a run of `a` beats an independent run of `b`; a tie is half. Counts are of both sides."""
+    """The chance that a run of `a` beats any run of `b`; a tie is half. Counts are of both sides."""
     sides = _comparable(a, b, metric)
     paired = _share_seeds(*sides)
     first, second = (side.transpose(..., "seed") for side in xr.broadcast(*sides, exclude=["seed"]))
@@ -86,9 +86,9 @@ def steps_to_threshold(results: Any, threshold: float, metric: str | None = None
 
 
 def summary(results: Any, metric: str | None = None, *, confidence: float = 0.95) -> pd.DataFrame:
-    """A table with a row for each point of the grid: the three statistics at the end of training, and counts."""
+    """A row for each point of the grid: the three statistics at the end of training, and counts."""
     values = final(results, metric)
-    columns = {}
+    columns: dict[str, xr.DataArray] = {}
     for statistic in bootstrap.STATISTICS:
         found = aggregate(values, statistic=statistic, confidence=confidence)
         columns |= {statistic: found["estimate"]} | {

@@ -49,8 +49,8 @@ def load(path: Any) -> "xr.Dataset":
     Folder(path, manifest["configuration"]).fill(table)
     if not table.finished.all():
         warnings.warn(
-            f"{path} holds {table.finished.sum():,} of {table.finished.size:,} runs. The same call again runs "
-            "the others.",
+            f"{path} holds {table.finished.sum():,} of {table.finished.size:,} runs. The same call again "
+            "runs the others.",
             stacklevel=2,
         )
     return table.dataset()
@@ -114,9 +114,7 @@ class Folder:
             try:
                 yield
             except OSError as error:
-                error.add_note(
-                    f"What was finished is safe in {self.path}. The same call again goes on from there."
-                )
+                error.add_note(f"What was finished is safe in {self.path}. The same call goes on from there.")
                 raise
 
     def manifest(self) -> dict[str, Any]:

@@ -62,9 +62,9 @@ def sweep(
 
     Args:
         seeds: A count, or the seed numbers. All points use the same ones, so comparisons are paired.
-        grid: {setting: values} for all combinations, or a list of points [{setting: value}, ...]. Settings are
-            those of `algorithm.settings()`, "env.<parameter>" and "algorithm". Values given as a dictionary
-            are labelled by its keys.
+        grid: {setting: values} for all combinations, or a list of points [{setting: value}, ...]. Settings
+            are those of `algorithm.settings()`, "env.<parameter>" and "algorithm". Values given as a
+            dictionary are labelled by its keys.
         out: A folder for the results. The same call again runs only what is not in it.
         save_policies: Keep each run's last policy in `out`, for `load_policy`.
         callback: Called with each finished chunk, a `Dataset` over (run, step).
@@ -186,7 +186,8 @@ def _run(
     progress: bool | None,
 ) -> set[Path]:
     """Runs the jobs into `table`, and returns the files that were written."""
-    layout, written, stop = table.layout, set(), threading.Event()
+    layout, stop = table.layout, threading.Event()
+    written: set[Path] = set()
     runs, strides = sum(len(job.seeds) for job in jobs), np.diff(layout.step, prepend=0).tolist()
     title = f"{layout.attrs['algorithm']} on {layout.attrs['env']}, {runs:,} runs"
 

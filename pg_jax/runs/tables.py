@@ -13,7 +13,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def to_pandas(results: Any) -> pd.DataFrame:
-    """A `Dataset`, `Run` or folder with one row for each run and logging point, and a column for each setting.
+    """A `Dataset`, `Run` or folder with a row for each run and logging point, and settings as columns.
 
     A probed quantity has one column for each estimator, such as "variance[gae]".
     """

@@ -50,7 +50,7 @@ class Run(TrainedPolicy):
             f"{name} {float(end[name]):.4g}" for name in ("episode_return", "eval_return") if name in end
         ]
         facts += ["diverged"] if end["diverged"] else []
-        return f"Run({', '.join([f'{self.algorithm.name} on {self.env.name}', f'{self.steps:,} steps', *facts])})"
+        return f"Run({self.algorithm.name} on {self.env.name}, {self.steps:,} steps, {', '.join(facts)})"
 
 
 @float32()

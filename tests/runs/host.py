@@ -1,4 +1,4 @@
-"""One process of a sweep: `python -m tests.runs.host OUT [PORT INDEX [die]]`. It prints the runs that it made."""
+"""One process of a sweep: `python -m tests.runs.host OUT [PORT INDEX [die]]`. It prints its runs."""
 
 import json
 import os

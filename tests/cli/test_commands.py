@@ -1,0 +1,179 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import pg_jax as pg
+from pg_jax.cli import main, process, reading
+
+MINE = """import pg_jax as pg
+from neighbour import ONE
+
+def sound(batch, *, scale=1.0):
+    print("chatter")
+    return ONE * scale * batch.step_weight * pg.returns(batch)
+
+def faulty(batch):
+    return batch.rewards
+
+def narrow(batch):
+    return batch.reward[0]
+
+def branching(batch):
+    return batch.reward if batch.reward.sum() > 0 else -batch.reward
+
+def bandit():
+    return pg.TabularMDP(transition=[[[1], [1]]], reward=[[0, 1]], initial=[1], horizon=2)
+"""
+SMALL = "--set hidden=none num_envs=2 num_steps=8 --steps 1.6e2"
+
+
+@pytest.fixture
+def pg_jax(tmp_path, monkeypatch, capsys):
+    """Runs a command in an empty folder, and gives (status, out, err). Global settings stay as they are."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(process, "keep_compiled_programs", lambda: None)
+    monkeypatch.setattr(
+        jax.distributed, "initialize", lambda *args, **kwargs: pytest.fail("a cluster was sought")
+    )
+    Path("mine.py").write_bytes(MINE.replace("\n", "\r\n").encode())
+    Path("neighbour.py").write_text("ONE = 1")
+    Path("unfinished.py").write_text("x = 1\ndef f(:\n")
+    Path("leaving.py").write_text("import sys\nsys.exit(0)\n")
+    return lambda line: (main(line.split()), *capsys.readouterr())
+
+
+@pytest.mark.parametrize("line", ["--help", "", "sweep --help", "--version"])
+def test_help_imports_no_jax(line):
+    command = [sys.executable, "-X", "importtime", "-m", "pg_jax", *line.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    imported = {each.rpartition("|")[2].strip() for each in done.stderr.splitlines()}
+    assert done.returncode == 0 and "pg-jax" in done.stdout
+    assert "tyro" in imported and not {"jax", "numpy"} & imported
+
+
+def test_verify_says_its_verdict_in_the_exit_status(pg_jax):
+    status, out, _ = pg_jax("verify mine.py:sound --env mine.py:bandit --json")
+    assert (status, json.loads(out)["verdict"]) == (0, "unbiased")
+    status, out, _ = pg_jax("verify mine.py:sound --env mine.py:bandit --set scale=2")
+    assert status == 1 and "100%" in out
+    assert pg_jax("verify mine.py:sound --env mine.py:bandit --method sampling --episodes 64")[0] == 3
+
+
+def test_verify_keeps_compiled_programs_and_imports_little(tmp_path):
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "pg_jax",
+        "verify",
+        "Reward-To-Go",
+        "--batch-size",
+        "1",
+    ]
+    homes = {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path), "JAX_COMPILATION_CACHE_DIR": ""}
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | homes)
+    imported = {each.rpartition("|")[2].strip() for each in done.stderr.splitlines()}
+    assert done.returncode == 0 and "unbiased" in done.stdout
+    assert not {"xarray", "matplotlib", "gymnax", "orbax.checkpoint"} & imported
+    assert list(tmp_path.rglob("pg-jax/programs/*-cache"))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("verify reward_to_og", "Did you mean 'reward_to_go'"),
+        ("verify absent.py:f", "no file absent.py"),
+        ("verify mine.py:suond", "Did you mean 'sound'"),
+        ("verify mine.py", "Say which"),
+        ("verify unfinished.py:f", "unfinished.py, line 2"),
+        ("verify leaving.py:f", "leaving.py, line 2"),
+        ("verify mine.py:faulty --env mine.py:bandit", "mine.py, line 9\n    return batch.rewards"),
+        ("verify gae --gamma 2", r"gamma must be in [0, 1]"),
+        ("train a2c CartPole-v1 --estimator mine.py:faulty", "mine.py, line 9"),
+        ("train a2c CartPole-v1 --estimator mine.py:branching", "mine.py, line 15"),
+        ("train a2c CartPole-v1 --estimator mine.py:narrow", "[T, B]"),
+        ("train pop CartPole-v1", "Did you mean 'ppo'"),
+        ("train ppo CartPole-v1 --steps 10", "below one update"),
+        ("train ppo CartPole-v1 --set gamma", "name=value"),
+        ("train ppo CartPole-v1 --set gamma=1 --set gamma=0", "twice"),
+        ("train dqn Pendulum-v1", "continuous"),
+        ("sweep a2c CartPole-v1 --grid gama=0.5,1", "Did you mean 'gamma'"),
+        ("sweep a2c CartPole-v1 --seeds 9-3", "at least 9"),
+        ("sweep a2c CartPole-v1 --out .", "holds other files"),
+        ("sweep a2c CartPole-v1 --hosts 2", "go together"),
+        ("sweep a2c CartPole-v1 --distributed", "need --out"),
+        ("compare --algorithm dqn", "uses no estimator"),
+        ("report absent", "does not exist"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_no_traceback(pg_jax, line, message):
+    status, _, err = pg_jax(line)
+    assert status == 2 and message in err and "Traceback" not in err
+    assert not Path("runs").exists()
+
+
+def test_train_is_the_python_call_with_the_preset(pg_jax):
+    status, out, err = pg_jax(f"train A2C cartpole-v1 --seed 3 {SMALL} --set env.gravity=5")
+    assert (status, err) == (0, "") and "after 160 steps" in out
+    algorithm = pg.preset("a2c", "CartPole-v1", hidden=(), num_envs=2, num_steps=8)
+    run = pg.train(algorithm, "CartPole-v1", steps=160, seed=3, env_params={"gravity": 5})
+    assert pg.load("runs/train-a2c-CartPole-v1").isel(seed=0).identical(run.curves)
+    assert jax.tree.all(
+        jax.tree.map(
+            lambda a, b: (a == b).all(), pg.load_policy("runs/train-a2c-CartPole-v1").params, run.params
+        )
+    )
+    assert "runs/train-a2c-CartPole-v1-2" in pg_jax(f"train a2c CartPole-v1 {SMALL}")[1]
+
+
+def test_sweep_then_report(pg_jax):
+    line = f"sweep a2c CartPole-v1 {SMALL} --grid learning_rate=1e-3,1e-2 --seeds 4-6,9 --out here"
+    status, out, _ = pg_jax(line)
+    assert status == 0 and "diverged" in out
+    results = pg.load("here")
+    assert results["seed"].values.tolist() == [4, 5, 6, 9]
+    assert results["learning_rate"].values.tolist() == [1e-3, 1e-2]
+    status, _, err = pg_jax(f"{line} --set gamma=0.5")
+    assert status == 2 and "is now 0.5" in err
+    assert pg_jax("report here --csv all.csv")[0] == 0
+    assert Path("here/report.html").exists() and len(Path("all.csv").read_text().splitlines()) == 81
+
+
+def test_compare_does_the_main_job_and_can_be_run_again(pg_jax):
+    line = "compare mine.py:sound mine.py:sound(scale=2) --env mine.py:bandit --seeds 4 --steps 2000"
+    line += " --set hidden=none learning_rate=0.05"
+    status, out, _ = pg_jax(line)
+    assert status == 0 and "100%" in out
+    (folder,) = Path("runs").iterdir()
+    returns = pg.load(folder)["episode_return"].mean("seed")
+    assert returns["estimator"].values.tolist() == ["sound", "sound(scale=2.0)"]
+    assert (returns[:, 0] < 1.5).all() and (returns[:, -1] > 1.9).all()
+    assert (folder / "compare.png").read_bytes().startswith(b"\x89PNG")
+    assert "Bias and variance" in (folder / "report.html").read_text(encoding="utf-8")
+    assert pg_jax(line)[0] == 0 and list(Path("runs").iterdir()) == [folder]
+
+
+def test_compare_says_so_where_there_is_no_exact_gradient(pg_jax):
+    settings = "--set hidden=none env.max_steps_in_episode=64"
+    status, out, _ = pg_jax(
+        f"compare reward_to_go --env Pendulum-v1 --critic zero --seeds 1 --steps 1024 {settings}"
+    )
+    assert status == 0 and "no exact gradient" in out
+    assert Path("runs/compare-Pendulum-v1/compare.png").exists()
+
+
+def test_grids_split_only_outside_brackets():
+    grid = reading.grid([["estimator=vtrace(lam=0.5),normalized(gae(lam=1))", "hidden=(8,8),16"]])
+    assert [(each.name, each.settings["lam"]) for each in grid["estimator"]] == [
+        ("vtrace", 0.5),
+        ("normalized(gae)", 1),
+    ]
+    assert grid["hidden"] == ["(8,8)", "16"]
+    assert [reading.seeds(text) for text in ("1e2", "7,", "0-2")] == [100, [7], [0, 1, 2]]
