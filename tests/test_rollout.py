@@ -138,3 +138,9 @@ def test_a_linen_module_with_list_fields_that_returns_logits_drops_in():
 def test_misfits_are_named(env, policy, message):
     with pytest.raises(pg.InputError, match=message):
         pg.sample_batch(env, policy, None)
+
+
+def test_integer_observations_can_index_a_table():
+    mdp = TABLE_CLOCK.replace(observation=np.arange(4))
+    batch = pg.sample_batch(mdp, lambda table, obs: table[obs], np.array([[0, -np.inf], [-np.inf, 0]] * 2))
+    np.testing.assert_array_equal(batch.action[:, 0], [0, 1, 0])

@@ -33,9 +33,8 @@ class ReturnScale(NamedTuple):
 
 def no_moments(example: Any) -> Moments:
     """Moments of no samples, which normalise nothing."""
-    return Moments(
-        jax.tree.map(jnp.zeros_like, example), jax.tree.map(jnp.ones_like, example), jnp.float32(0)
-    )
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), example)
+    return Moments(zeros, jax.tree.map(jnp.ones_like, zeros), jnp.float32(0))
 
 
 def merged(moments: Moments, samples: Any, valid: Array) -> Moments:
@@ -44,7 +43,7 @@ def merged(moments: Moments, samples: Any, valid: Array) -> Moments:
     share = added / (moments.count + added)
 
     def average(x: Array) -> Array:
-        return jnp.sum(where(valid, x, jnp.zeros_like(x)), axis=(0, 1)) / added
+        return jnp.sum(where(valid, x, jnp.zeros_like(x)), axis=(0, 1), dtype=jnp.float32) / added
 
     def variance(x: Array, new_mean: Array, old_mean: Array, old: Array) -> Array:
         return (1 - share) * (old + share * (new_mean - old_mean) ** 2) + share * average((x - new_mean) ** 2)

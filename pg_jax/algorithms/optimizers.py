@@ -29,6 +29,7 @@ class Optimizer(NamedTuple):
     scale: Array | float = 1.0
 
     def init(self, params: Any) -> Learner:
+        params = jax.tree.map(jnp.asarray, params)
         return Learner(params, self.transformation.init(params))
 
     def descend(self, learner: Learner, gradient: Any) -> tuple[Learner, Array]:

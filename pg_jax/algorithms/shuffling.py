@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-_ROUNDS = 6
+# Two indices stay related with a chance of 1 / width for every two rounds; enough are taken for 2^-12.
+_BITS = 12
 
 
 def permutation(key: Array, size: int) -> Array:
@@ -17,9 +18,10 @@ def permutation(key: Array, size: int) -> Array:
     """
     width = next(n for n in range(math.isqrt(size), 0, -1) if size % n == 0)
     height = size // width
+    rounds = 2 * max(3, math.ceil(_BITS / math.log2(max(width, 2))))
     index = jnp.arange(size, dtype=jnp.uint32)
     row, column = index // width, index % width
-    for salt in jax.random.bits(key, (_ROUNDS,), jnp.uint32):
+    for salt in jax.random.bits(key, (rounds,), jnp.uint32):
         row, column = (column + _hash(row + salt) % width) % width, row
         height, width = width, height
     return (row * width + column).astype(jnp.int32)

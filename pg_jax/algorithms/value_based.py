@@ -53,7 +53,7 @@ class QLearning(Algorithm):
 
     def step(self, state: State, env: Env, progress: Array | float = 0.0) -> tuple[State, Metrics]:
         key, rollout_key, learn_key = jax.random.split(state.key, 3)
-        explored = jnp.where(progress < self.exploration, progress / self.exploration, 1)
+        explored = jnp.where(progress < self.exploration, jnp.divide(progress, self.exploration), 1)
         act = self.replace(epsilon=1 + explored * (self.epsilon - 1)).actor(state.agent, env)
         assert state.position is not None
         position, trajectory = rollout.segments(act, env, state.position, rollout_key, self.num_steps)

@@ -93,7 +93,7 @@ class Env(struct.PyTreeNode):
         return jnp.clip(jnp.ravel(action), *self.action_bounds()).reshape(self.traits.action_shape)
 
     def encode(self, obs: Any) -> Any:
-        """An observation as networks see it: float32, and one-hot where its space is `Discrete`."""
+        """An observation as networks see it: floats in 32 bits, and one-hot where its space is `Discrete`."""
         return _encode(obs, self.traits.classes)
 
     def blank_obs(self) -> Any:
@@ -140,4 +140,10 @@ def _encode(obs: Any, classes: Any) -> Any:
         return jax.nn.one_hot(obs, classes, dtype=jnp.float32)
     if classes and isinstance(obs, Mapping):
         return {key: _encode(value, dict(classes).get(key)) for key, value in obs.items()}
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), obs)
+    return jax.tree.map(_narrowed, obs)
+
+
+def _narrowed(leaf: Any) -> Array:
+    """Integers and booleans stay as they are, since a policy may index with them."""
+    dtype = jnp.result_type(leaf)
+    return jnp.asarray(leaf, jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else dtype)

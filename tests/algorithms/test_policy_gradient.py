@@ -34,7 +34,7 @@ def updates(algorithm, env, count=1):
 
 def traced(algorithm, env):
     env = pg.make_env(env)
-    return jax.eval_shape(lambda: algorithm.step(algorithm.init(jax.random.key(0), env), env))
+    return jax.eval_shape(lambda a: a.step(a.init(jax.random.key(0), env), env), algorithm)
 
 
 @pytest.mark.parametrize("estimator", ["baseline", "trajectory_control", "dice"])
@@ -196,7 +196,7 @@ def test_ppo_traces_on_every_environment(name):
     # experiments/every_env.py also compiles and runs them all.
     state, metrics = traced(pg.preset("ppo", name), name)
     assert metrics["episode_return"].total.dtype == jnp.float32
-    assert all(x.dtype == jnp.float32 for x in jax.tree.leaves(state.position.obs))
+    assert all(x.dtype == jnp.float32 for x in jax.tree.leaves(state.agent.params))
 
 
 def branches(batch, *, lam=0.5):
