@@ -14,7 +14,7 @@ def state_action_control(batch: Batch) -> Credit:
     return all_action(batch).replace(weights=batch.step_weight * (returns(batch) - batch.q))
 
 
-@declare("the same, less `sum_{k>t} gamma^(k-t) (Q_k - E_pi Q_k)`", needs_q=True)
+@declare("`state_action_control`, less `sum_{k>t} gamma^(k-t) (Q_k - E_pi Q_k)`", needs_q=True)
 def trajectory_control(batch: Batch) -> Credit:
     """Also takes out the noise of later actions (Cheng et al., 2019): `weights` and `all_actions`."""
     surprise = batch.q - jnp.sum(batch.distribution.probs * batch.q_values, axis=-1)

@@ -22,7 +22,7 @@ def batch_mean(batch: Batch) -> Weights:
 
 
 @declare(
-    "that, over the episodes' standard deviation (GRPO)",
+    "`batch_mean`, over the episodes' standard deviation (GRPO)",
     never=True,
     min_batch=2,
     note="It can point the wrong way.",

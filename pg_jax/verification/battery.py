@@ -16,6 +16,8 @@ from pg_jax.distributions import Categorical
 from pg_jax.exact.mdp import TabularMDP
 from pg_jax.verification.tabular import TableWorld
 
+TINY_REWARDS = "tiny rewards"
+
 _END = 3
 # For each live state and action: the next state, or two that can follow.
 _LOOPS = [[1, (0, _END), _END], [(2, 0), _END, 1], [0, _END, (_END, _END)]]
@@ -52,11 +54,11 @@ ENTRIES = (
     Entry("loops", _LOOPS, 4, 0.875, 2),
     Entry("aliased states", _LOOPS, 3, 1.0, 2, starts=2, aliased=True),
     Entry("large rewards", _LOOPS, 3, 0.9375, 2, spread=1e6, starts=2),
-    Entry("small rewards", _LOOPS, 3, 0.5, 2, spread=1e-6),
+    Entry(TINY_REWARDS, _LOOPS, 3, 0.5, 2, spread=1e-6),
     Entry("fixed length, negative rewards", _ENDLESS, 3, 0.75, 2, offset=-3.0, starts=2),
-    Entry("no time limit, peaked policy", _LADDER, None, 0.8125, 2, spread=0.25, push=3.0),
+    Entry("no time limit, peaked policy", _LADDER, None, 0.8125, 2, spread=4.0, push=2.5),
     Entry("bandit", _BANDIT, None, 1.0, 3, offset=1.0, starts=2),
-    Entry("fork", _FORK, 3, 0.75, 3),
+    Entry("fork", _FORK, 3, 0.75, 3, spread=0.375),
     Entry("fork with large rewards", _FORK, 2, 1.0, 3, spread=1e3, offset=500.0, starts=2),
 )
 # For an estimator that refuses B = 1. With three actions, pairs of long episodes would be too many.

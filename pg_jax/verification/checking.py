@@ -56,15 +56,20 @@ class Check:
     def program(self, world: World) -> Program:
         return self._program(world.function, world.discount_steps)
 
-    def report(self, cases: list[Case], skipped: list[str], notes: list[str]) -> Report:
+    def counts(self, case: Case) -> bool:
+        """Whether the verdict concerns `case`."""
+        return case.time_limit == self.time_limit and self.critic in ("any", case.critic)
+
+    def report(self, cases: list[Case], skipped: list[str]) -> Report:
         """The verdict on `cases`, with its diagnosis."""
         on_target = [case for case in cases if case.time_limit == self.time_limit]
-        chosen = [case for case in on_target if self.critic in ("any", case.critic)]
+        chosen = [case for case in on_target if self.counts(case)]
         is_biased = any(case.verdict == "biased" for case in chosen)
         mistakes = mistakes_in(on_target) if is_biased else []
+        notes = []
         if TIME_LIMIT not in mistakes and self._ignores_tail(cases):
             if self.time_limit == "terminal":
-                notes = [*notes, f'Under time_limit="bootstrap": {TIME_LIMIT}. {ADVICE[TIME_LIMIT]}']
+                notes = [f'Under time_limit="bootstrap": {TIME_LIMIT}. {ADVICE[TIME_LIMIT]}']
             elif is_biased:
                 mistakes.append(TIME_LIMIT)
         return Report(
@@ -78,7 +83,7 @@ class Check:
         )
 
     def _ignores_tail(self, cases: list[Case]) -> bool:
-        """Whether an exact critic serves under "terminal" but not under "bootstrap", whose tail goes unread."""
+        """Whether an exact critic serves under "terminal" only, and its tail goes unread."""
         exact = [case for case in cases if case.critic == "exact" and not case.off_policy]
         failing = [case for case in exact if case.verdict != "unbiased"]
         if not failing or any(case.time_limit == "terminal" for case in failing):
@@ -96,4 +101,4 @@ class Check:
         estimator = self.estimator if estimator is None else as_estimator(estimator)
         check = Check(estimator, case.critic, case.time_limit, self.options)
         with own_errors():
-            return check.report(check.cases(case.world, case.batch_size), [], [])
+            return check.report(check.cases(case.world, case.batch_size), [])

@@ -20,6 +20,7 @@ from pg_jax.verification.measuring import measure
 from pg_jax.verification.problems import critics_meant, read_critic, world_of
 from pg_jax.verification.program import Program, label, own_errors
 from pg_jax.verification.recursion import multiple_of_reward_to_go, recurse
+from pg_jax.verification.replicates import chunk_size
 from pg_jax.verification.world import World
 
 _SAMPLED_ROWS = 2**20
@@ -47,7 +48,7 @@ def compare(
         env: A `TabularMDP`, an `LQG`, or a gymnax name or environment. By default "Catch-bsuite".
         critic: One critic, in any form that `verify` takes. By default "exact", or where there is none,
             "fitted": a small regression on separate episodes.
-        episodes: How many to sample, the same ones for all estimators. By default about a million steps' worth.
+        episodes: How many to sample, the same ones for all estimators. By default a million rows' worth.
 
     The other arguments are those of `verify`.
     """
@@ -75,7 +76,7 @@ def compare(
         for each in by_label.values()
     ]
 
-    drawn = world.draw(options.seed_for(), world.chunk(world.rows, batch_size), batch_size)
+    drawn = world.draw(options.seed_for(), chunk_size(world, batch_size, options), batch_size)
     arguments = world.episodes(drawn, critic, time_limit), world.params, world.gamma
     with own_errors():
         # Compile side by side, and so also refuse a faulty estimator before any long work.

@@ -67,7 +67,7 @@ class Comparison:
         return plain(dataclasses.asdict(self))
 
     def to_pandas(self) -> Any:
-        """A `DataFrame` indexed by label. Each interval is two columns, which equal the figure if it is exact."""
+        """A `DataFrame` indexed by label. An interval is two columns, equal if the figure is exact."""
         import pandas as pd
 
         def record(row: Row) -> dict[str, Any]:

@@ -108,7 +108,9 @@ def _sample_keys(batches: Batches, job: Job, options: Options) -> Evidence:
     size = most // 64 if options.stop_early else most
     for look in range(bounds.LOOKS):
         found = _with_keys(batches, job, size, options, look)
-        if size >= most or found.verdict(options.tolerance) != "inconclusive":
+        # Past this point the whole budget could not show even a bias of ten times the gradient.
+        hopeless = found.radius * size / most > 10 * found.unit
+        if size >= most or hopeless or found.verdict(options.tolerance) != "inconclusive":
             break
         wanted = 0.6 * found.tolerance(options.tolerance) * found.unit
         size = bounds.next_size(size, most, look, found.radius, wanted)
@@ -116,7 +118,7 @@ def _sample_keys(batches: Batches, job: Job, options: Options) -> Evidence:
 
 
 def _with_keys(batches: Batches, job: Job, size: int, options: Options, look: int) -> Evidence:
-    """Every batch gets pairs of keys in proportion to its probability. Within a pair, only the key differs."""
+    """Each batch gets pairs of keys in proportion to its probability. A pair shows the keys' noise alone."""
     world, tally = batches.world, Tally()
     pairs = np.maximum(np.ceil(max(size, 2 * bounds.LEAST_REPLICATES) / 2 * batches.probability), 1).astype(
         int

@@ -37,7 +37,7 @@ def _too_many(world: World, batch_size: int) -> str:
         return f"Enumeration needs a TabularMDP, and {world.name} cannot be made into one. Leave method out."
     episodes = f"{world.num_episodes:,.0f}" if math.isfinite(world.num_episodes) else "too many"
     return (
-        f"{world.name} is too large to enumerate: it has {episodes} episodes, and a batch is any {batch_size} "
-        f"of them. The limit is {min(MAX_ROWS, MAX_WORK // world.size):,} steps in all batches together. "
+        f"{world.name} is too large to enumerate: it has {episodes} episodes, and a batch is any "
+        f"{batch_size} of them. The limit is {min(MAX_ROWS, MAX_WORK // world.size):,} rows in all. "
         "Use a shorter horizon or a smaller batch_size, or leave method out to allow sampling."
     )

@@ -10,12 +10,13 @@ import numpy as np
 from pg_jax.verification.bounds import norm
 from pg_jax.verification.case import Case
 from pg_jax.verification.program import flatten
-from pg_jax.verification.tabular import TableWorld, at_times, exact_q
+from pg_jax.verification.tabular import MOST_STEPS, TableWorld, at_times, exact_q
 
 MISSING_DISCOUNT = "missing gamma^t"
 OWN_SAMPLE = "own sample in the baseline"
 TIME_LIMIT = "time limit taken for an ending"
 SEES_ACTION = "baseline that sees the action"
+DIVIDED_AGAIN = "divided by the batch size again"
 
 ADVICE = {
     MISSING_DISCOUNT: "Multiply the weights by batch.step_weight, and set discount_steps=True in a recipe.",
@@ -23,7 +24,7 @@ ADVICE = {
     OWN_SAMPLE: "Leave each episode out of its own baseline, as leave_one_out does.",
     TIME_LIMIT: "Complete cut returns with batch.next_value, as pg.returns and batch.td_error do.",
     SEES_ACTION: "A baseline must be fixed before the action, or its mean added back with pg.Credit.",
-    "divided by the batch size again": "The weights are already averaged over the episodes.",
+    DIVIDED_AGAIN: "The weights are already averaged over the episodes.",
     "a sum over episodes, not a mean": "Divide by the batch size.",
     "wrong sign": "Return the direction that raises the objective, not the gradient of a loss.",
 }
@@ -40,7 +41,7 @@ class Expectations:
         self.case, self.world = case, case.world
         self.gradient, self.size = case.evidence.gradient, case.batch_size
         self.outputs, chain, _ = self.world.target(case.critic, case.time_limit)
-        self.visits = np.array(list(itertools.islice(chain.visits_by_time(1.0), _length(self.world))))
+        self.visits = np.array(list(itertools.islice(chain.visits_by_time(1.0), self.world.length)))
         self.times = np.arange(len(self.visits))
         self.discount = (self.world.gamma**self.times)[:, None, None]
         self.q = at_times(exact_q(chain), self.times)
@@ -79,7 +80,7 @@ _MISTAKES = (
     Mistake(OWN_SAMPLE, lambda e: (1 - 1 / e.size) * e.gradient),
     Mistake(OWN_SAMPLE, lambda e: e.gradient - e.of(e.discount**2 * e.q) / e.size),  # the mean of G_0
     Mistake(TIME_LIMIT, lambda e: e.world.gradient("zero", "terminal")),
-    Mistake("divided by the batch size again", lambda e: e.gradient / e.size),
+    Mistake(DIVIDED_AGAIN, lambda e: e.gradient / e.size),
     Mistake("a sum over episodes, not a mean", lambda e: e.gradient * e.size),
     Mistake("wrong sign", lambda e: -e.gradient),
     *(Mistake(SEES_ACTION, lambda e, i=i: e.gradient - e.action_baselines[:, i], False) for i in range(4)),  # type: ignore[misc]
@@ -100,18 +101,15 @@ def mistakes_in(cases: list[Case]) -> list[str]:
     ]
     if not names and _matches_some_action_baseline(everywhere):
         names = [SEES_ACTION]
-    return list(dict.fromkeys(names))
-
-
-def _length(world: TableWorld) -> int:
-    return world.longest if np.isfinite(world.num_episodes) else world.rows
+    # At B = 2 these two have the same mean, and the first is far more common.
+    return [name for name in dict.fromkeys(names) if name != DIVIDED_AGAIN or OWN_SAMPLE not in names]
 
 
 def _can_predict(case: Case) -> bool:
     world = case.world
     if not isinstance(world, TableWorld) or world.off_policy or not case.evidence.is_finite:
         return False
-    return _length(world) * world.probs.size <= _MOST_ENTRIES
+    return world.length <= MOST_STEPS and world.length * world.probs.size <= _MOST_ENTRIES
 
 
 def _matches(group: list[Expectations], mean: Callable[[Expectations], np.ndarray]) -> bool:

@@ -1,4 +1,4 @@
-"""An estimator compiled for many batches at once, through the `assemble` and `estimate` that training uses."""
+"""An estimator compiled for many batches at once, through training's own `assemble` and `estimate`."""
 
 import contextlib
 import functools
@@ -47,7 +47,7 @@ class Episodes(NamedTuple):
 
 
 class Program:
-    """One estimator with one policy. Rewards, gamma, critics and parameters are data, so they share a compile."""
+    """One estimator with one policy. Rewards, gamma, critics and parameters are data: one compile."""
 
     def __init__(self, estimator: Configured, policy: Policy, discount_steps: bool) -> None:
         self.estimator = estimator

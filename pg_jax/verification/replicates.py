@@ -72,6 +72,12 @@ class Trial:
         )
 
 
+def chunk_size(world: World, batch_size: int, options: Options) -> int:
+    """How many batches are drawn at once."""
+    most = options.most_batches(world.rows, batch_size, world.cost, share=1.0)
+    return min(world.chunk(world.rows, batch_size), most)
+
+
 def sample_batches(world: World, batch_size: int, jobs: list[Job], options: Options) -> list[Evidence]:
     """The evidence for each job. All see the same episodes, a chunk at a time."""
     sound = configure(importance_sampling if world.off_policy else reward_to_go)
@@ -81,7 +87,7 @@ def sample_batches(world: World, batch_size: int, jobs: list[Job], options: Opti
         running = [trial for trial in trials if trial.is_open]
         if not running:
             break
-        drawn = world.draw(options.seed_for(chunk, 0), world.chunk(world.rows, batch_size), batch_size)
+        drawn = world.draw(options.seed_for(chunk, 0), chunk_size(world, batch_size, options), batch_size)
         complete = functools.lru_cache(maxsize=1)(functools.partial(world.episodes, drawn))
         references: dict[str | None, np.ndarray] = {}
         for trial in running:

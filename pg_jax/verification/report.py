@@ -46,7 +46,7 @@ class Report:
 
     @property
     def smallest_failing_case(self) -> Case | None:
-        """The biased case with the fewest steps in a batch, or None. It can be run again: see `Case.rerun`."""
+        """The biased case with the fewest steps in a batch, or None. See `Case.rerun`."""
         return min((case for case in self.cases if case.verdict == "biased"), key=_size, default=None)
 
     @property
@@ -160,10 +160,8 @@ class Report:
             turn = "" if worst.angle is None else f", direction off by {round(worst.angle, 6):.3g} degrees"
             lines.append(f"There: scale {round(worst.scale, 9) + 0:.7g} times the gradient{turn}.")
         if worst.evidence.gradient_is_zero and worst.gradient is not None:
-            lines.append(
-                "The exact gradient is zero there, so the bias is relative to the size of one estimate."
-            )
-        if smallest is not None and len(self.cases) > 1:
+            lines.append("The exact gradient is zero there, so the bias is relative to one estimate's size.")
+        if smallest is not None and len({case.name for case in self.cases}) > 1:
             lines.append(f"Smallest failing case (report.smallest_failing_case.rerun()): {smallest.setting}.")
         return lines
 
@@ -176,17 +174,15 @@ class Report:
             rival = found.reference_variance
             beside = "" if rival is None else f", against {rival:.4g} for reward_to_go on the same episodes"
             lines.append(f"Variance of one batch's estimate there: {worst.variance:.4g}{beside}.")
-        if any(case.evidence.precision for case in self.cases):
-            lines.append("The estimator computes in float32. Errors within float32's rounding were allowed.")
+        if any(case.verdict == "unbiased" and case.relative_bias > case.tolerance for case in self.cases):
+            lines.append("Some estimates so dwarf their mean that their rounding exceeds the tolerance.")
         if worst.method != "sampling":
             how = f"ran on all {batches:,} possible batches" if batches else "has exact moments by recursion"
             return [*lines, f"Nothing was sampled: the estimator {how}. Tolerance {worst.tolerance:g}."]
         if worst.gradient is None:
             lines.append("There is no exact gradient here: this is a paired test against reward_to_go.")
         if found.reference_variance is None:
-            lines.append(
-                "The estimator reads batch.key, so every batch was listed and its keys were sampled."
-            )
+            lines.append("The estimator reads batch.key: every batch was listed, and its keys sampled.")
         lines.append(
             f"Sampled {batches:,} batches, at level {worst.level:g} and tolerance {percent(worst.tolerance)}. "
             f"The smallest bias that it could have seen there is {percent(worst.detectable_bias)}."

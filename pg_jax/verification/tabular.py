@@ -25,13 +25,13 @@ from pg_jax.verification.world import World, critic_function, is_network, larges
 
 # Up to this time limit a batch has all the rows that training would give it, used or not.
 _SHORT_LIMIT = 32
-_MOST_ROWS = 20_000
+MOST_STEPS = 20_000
 # A sampled episode is cut where less than this share of the objective's weight remains.
 _NEGLIGIBLE = 1e-8
 
 
 class Target(NamedTuple):
-    """A critic's outputs by name, each [H + 1 or 1, S, ...], and the chain that is completed with its tail."""
+    """A critic's outputs by name, each [H + 1 or 1, S, ...], and the chain completed with its tail."""
 
     outputs: dict[str, Any]
     chain: Chain
@@ -73,19 +73,19 @@ class TableWorld(World):
         horizon, length = self.mdp.horizon, 0
         acting = Chain(self.mdp, self.acting_probs, self.gamma)
         for length, visits in enumerate(acting.visits_by_time(1.0), start=1):
-            if (horizon or math.inf) > _MOST_ROWS and self.gamma**length * visits.sum() < _NEGLIGIBLE:
+            faded = self.gamma**length * visits.sum() < _NEGLIGIBLE
+            if length > MOST_STEPS or (faded and (horizon or math.inf) > MOST_STEPS):
                 break
-            if length > _MOST_ROWS:
-                raise InputError(
-                    f"Episodes here go on for more than {_MOST_ROWS:,} steps, which is too long to sample. "
-                    "Give the MDP a shorter horizon, or lower gamma."
-                )
         return self._rows_for(length)
 
     @property
+    def length(self) -> int:
+        """The most steps of an episode that is listed or sampled, or one more."""
+        return self.longest if self.num_episodes < math.inf else self.rows
+
+    @property
     def meets_limit(self) -> bool:
-        longest = self.longest if self.num_episodes < math.inf else self.rows
-        return longest == self.mdp.horizon
+        return self.mdp.horizon is not None and self.length >= min(self.mdp.horizon, MOST_STEPS)
 
     @property
     def one_obs(self) -> Any:
@@ -106,6 +106,11 @@ class TableWorld(World):
         return largest_score(self.function, self.params, live)
 
     def draw(self, seed: int, num_batches: int, batch_size: int) -> Paths:
+        if self.rows > MOST_STEPS:
+            raise InputError(
+                f"Episodes here go on for more than {MOST_STEPS:,} steps, which is too long to sample. "
+                "Give the MDP a shorter horizon, or lower gamma."
+            )
         return roll_out(self.mdp, self.acting_logits, seed, (num_batches, self.rows, batch_size))
 
     def episodes(self, drawn: Paths, critic: str, time_limit: str) -> Episodes:

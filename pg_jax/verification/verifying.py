@@ -1,5 +1,6 @@
 """`verify`: is this estimator's mean the gradient?"""
 
+import dataclasses
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -8,17 +9,18 @@ from pg_jax import checks
 from pg_jax.checks import InputError
 from pg_jax.estimators import as_estimator
 from pg_jax.sampling import TIME_LIMITS
-from pg_jax.verification.battery import ENTRIES, LONG_PAIRS, Entry, battery_world
+from pg_jax.verification.battery import ENTRIES, LONG_PAIRS, TINY_REWARDS, Entry, battery_world
 from pg_jax.verification.case import Case
 from pg_jax.verification.checking import Check
 from pg_jax.verification.enumeration import can_list
 from pg_jax.verification.job import LEVEL, Options
 from pg_jax.verification.problems import read_critic, world_of
 from pg_jax.verification.program import Refusal, own_errors
+from pg_jax.verification.recipe import recipe_notes, recipe_settings
 from pg_jax.verification.report import Report
 from pg_jax.verification.world import World, is_network
 
-_DEFAULTS = {"gamma": None, "critic": "any", "time_limit": "terminal", "discount_steps": True}
+_DEFAULTS: dict[str, Any] = {"gamma": None, "critic": "any", "time_limit": "terminal", "discount_steps": True}
 # Where the caller picks the batch size, the battery keeps the MDPs whose batches have at most so many rows.
 _BATTERY_ROWS = 2**20
 
@@ -67,63 +69,51 @@ def verify(
         level: The chance, at most, that sampling calls one case of a sound estimator biased.
         seed: For sampling.
     """
+    recipe = None if callable(estimator) or isinstance(estimator, str) else estimator
     given = {"gamma": gamma, "critic": critic, "time_limit": time_limit, "discount_steps": discount_steps}
-    estimator, defaults, notes = _read_subject(estimator)
-    chosen = defaults | {name: value for name, value in given.items() if value is not None}
+    chosen = _DEFAULTS if recipe is None else recipe_settings(recipe)
+    chosen = chosen | {name: value for name, value in given.items() if value is not None}
     critic, own_critic = read_critic(chosen["critic"])
-    options = Options.read(tolerance, level, method, episodes, seed)
-    check = Check(
-        as_estimator(estimator),
-        critic,
-        checks.choice("time_limit", chosen["time_limit"], TIME_LIMITS),
-        options,
-    )
+    time_limit = checks.choice("time_limit", chosen["time_limit"], TIME_LIMITS)
+    discount_steps = checks.flag("discount_steps", chosen["discount_steps"])
     gamma = None if chosen["gamma"] is None else checks.number("gamma", chosen["gamma"], 0, 1)
     batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
-    settings = {
-        "own_critic": own_critic,
-        "discount_steps": checks.flag("discount_steps", chosen["discount_steps"]),
-    }
     acting = (False, True) if checks.flag("off_policy", off_policy) else (False,)
-
+    options = Options.read(tolerance, level, method, episodes, seed)
     if mdp is None:
         _require_battery_fits(policy, params, own_critic, options)
-        outcomes = _on_battery(
-            check, batch_size, [{"gamma": gamma, "off_policy": off, **settings} for off in acting]
-        )
-    else:
-        gamma = 0.99 if gamma is None else gamma
-        worlds = [world_of(mdp, policy, params, gamma=gamma, off_policy=off, **settings) for off in acting]
-        outcomes = _on_worlds(check, batch_size, worlds)
+    elif gamma is None:
+        gamma = 0.99
 
+    def report_on(estimator: Any, discount_steps: bool) -> Report:
+        check = Check(as_estimator(estimator), critic, time_limit, options)
+        settings = {"gamma": gamma, "own_critic": own_critic, "discount_steps": discount_steps}
+        variants = [{**settings, "off_policy": off} for off in acting]
+        if mdp is None:
+            return _report(check, _on_battery(check, batch_size, variants))
+        worlds = [world_of(mdp, policy, params, **variant) for variant in variants]
+        return _report(check, _on_worlds(check, batch_size, worlds))
+
+    if recipe is None:
+        return report_on(estimator, discount_steps)
+    report = report_on(recipe.estimator, discount_steps)
+    notes = (*report.notes, *recipe_notes(recipe, report, report_on, discount_steps))
+    return dataclasses.replace(report, notes=notes)
+
+
+def _report(check: Check, outcomes: dict[str, Outcome]) -> Report:
     cases = [case for outcome in outcomes.values() if isinstance(outcome, list) for case in outcome]
     refusals = {where: outcome for where, outcome in outcomes.items() if isinstance(outcome, Refusal)}
     if not cases:
         with own_errors():
             raise refusals.get("B = 2") or next(iter(refusals.values()))
-    skipped = [
-        f"{where}, where it raised {_first_line(refusal.error)}" for where, refusal in refusals.items()
-    ]
-    return check.report(cases, skipped, notes)
-
-
-def _read_subject(subject: Any) -> tuple[Any, dict[str, Any], list[str]]:
-    """The estimator, the defaults that come with it, and what the report must add."""
-    if callable(subject) or isinstance(subject, str):
-        return subject, _DEFAULTS, []
-    if not all(hasattr(subject, name) for name in ("estimator", *_DEFAULTS)):
-        raise InputError(
-            "verify needs an estimator function, a built-in's name or a policy-gradient recipe such as "
-            f"pg.ppo(), but got a {type(subject).__name__}."
-        )
-    settings = {name: getattr(subject, name) for name in _DEFAULTS} | {"critic": subject.critic or "zero"}
-    note = (
-        f"This is the recipe's estimator under its own settings: gamma={float(subject.gamma):g}, "
-        f'discount_steps={subject.discount_steps}, time_limit="{subject.time_limit}". It is the direction of '
-        "the first step on a fresh batch. Not covered: clipping, reused minibatches, the entropy bonus, stale "
-        "acting policies, scaled rewards or observations, and the optimiser."
-    )
-    return subject.estimator, settings, [note]
+    skipped = [f"{where}, where it raised {_first_line(each.error)}" for where, each in refusals.items()]
+    # Random noise of an everyday size drowns a gradient of 1e-6 at any budget, and would leave no verdict.
+    verdicts = {case.verdict for case in cases if case.name == TINY_REWARDS and check.counts(case)}
+    if "inconclusive" in verdicts and "biased" not in verdicts:
+        cases = [case for case in cases if case.name != TINY_REWARDS]
+        skipped.append(f"the MDP with {TINY_REWARDS}, where the estimator's own noise drowns the gradient.")
+    return check.report(cases, skipped)
 
 
 def _require_battery_fits(policy: Any, params: Any, own_critic: Any, options: Options) -> None:

@@ -1,0 +1,127 @@
+"""Each built-in's declaration, confirmed by `verify` both ways."""
+
+import functools
+import runpy
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import pg_jax as pg
+from pg_jax.estimators import CATALOGUE, dice_objective
+from pg_jax.precision import float64
+from pg_jax.verification.enumeration import Batches
+from pg_jax.verification.problems import world_of
+from pg_jax.verification.program import Program, flatten
+
+ROOT = Path(__file__).parents[2]
+
+
+@functools.cache
+def all_cases(name):
+    # Sampling keys is slow, and one critic that completes returns is enough to show them sound.
+    keywords = {"critic": "wrong"} if CATALOGUE[name].declaration.randomized else {}
+    report = pg.verify(name, off_policy=True, **keywords)
+    return report, report.cases + report.other_cases
+
+
+def broken_conditions(declared, case):
+    broken = {
+        "never": declared.never,
+        "exact_critic": declared.exact_critic and case.critic != "exact",
+        "undiscounted": declared.undiscounted and case.gamma != 1,
+        "on_policy": case.off_policy and not declared.off_policy,
+    }
+    return {name for name, is_broken in broken.items() if is_broken}
+
+
+def conditions_declared(estimator):
+    declared, settings = estimator.declaration, pg.configure(estimator).settings
+    waived = any(settings[name] == value for name, value in declared.unless)
+    return type(declared)(**{**vars(declared), "exact_critic": declared.exact_critic and not waived})
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_unbiased_under_its_conditions(name):
+    declared = conditions_declared(CATALOGUE[name])
+    report, cases = all_cases(name)
+    met = [case for case in cases if not broken_conditions(declared, case)]
+    assert bool(met) != declared.never
+    assert min(case.batch_size for case in cases) == declared.min_batch
+    assert {case.method for case in cases} == {"sampling" if declared.randomized else "enumeration"}
+    for case in met:
+        if declared.randomized:
+            assert case.verdict == "unbiased" if case in report.cases else case.verdict != "biased"
+        else:
+            assert case.relative_bias < 1e-12, case
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_biased_where_any_one_condition_is_broken(name):
+    declared = conditions_declared(CATALOGUE[name])
+    _, cases = all_cases(name)
+    for condition in set().union(*(broken_conditions(declared, case) for case in cases)):
+        besides = {"never"} if declared.never else set()
+        alone = [case for case in cases if broken_conditions(declared, case) == {condition} | besides]
+        assert any(case.verdict == "biased" for case in alone), condition
+
+
+@pytest.mark.parametrize("name", [name for name, each in CATALOGUE.items() if each.declaration.unless])
+def test_the_setting_that_waives_the_exact_critic(name):
+    for setting, value in CATALOGUE[name].declaration.unless:
+        assert pg.verify(pg.configure(CATALOGUE[name], **{setting: value})).relative_bias < 1e-12
+        assert pg.verify(pg.configure(CATALOGUE[name], **{setting: value / 2})).conditions == (
+            "the critic is exact",
+        )
+
+
+def test_needs_q_is_declared_by_those_that_read_q():
+    mdp = pg.exact.random_mdp(num_states=2, num_actions=2, horizon=2)
+    world = world_of(mdp, None, None, gamma=0.9, own_critic=np.ones(2))
+    for name, estimator in CATALOGUE.items():
+        program = Program(pg.configure(estimator), world.function, True)
+        episodes = world.episodes(Batches(world, 2).paths(np.arange(1)), "own", "terminal")
+        if estimator.declaration.needs_q:
+            with pytest.raises(pg.InputError, match="q_values"):
+                pg.verify(name, mdp, critic=np.ones(2))
+        else:
+            assert program.is_randomized(episodes, world.params) == estimator.declaration.randomized
+
+
+def test_per_parameter_baseline_is_unbiased():
+    estimator = pg.configure(pg.estimators.optimal_baseline, per_parameter=True)
+    assert pg.verify(estimator, batch_size=3).relative_bias < 1e-12
+
+
+def test_vtrace_is_biased_off_policy_even_unclipped():
+    unclipped = pg.configure(pg.estimators.vtrace, rho_clip=1e9, c_clip=1e9)
+    report = pg.verify(unclipped, critic="exact", off_policy=True)
+    assert report.conditions == ("the episodes are on-policy",)
+
+
+def test_dice_hessian_is_the_exact_one():
+    mdp = pg.exact.random_mdp(3, num_states=3, num_actions=2, num_terminal=1, horizon=3)
+    rng = np.random.default_rng(0)
+    params = rng.normal(size=(3, 2))
+
+    @pg.gradient_estimator
+    def hessian_times(batch, policy, params, *, direction=params):
+        first = jax.grad(functools.partial(dice_objective, batch, policy))
+        return jax.jvp(first, (params,), (direction,))[1]
+
+    direction = rng.normal(size=(3, 2))
+    estimator = pg.configure(hessian_times, direction=direction)
+    found = pg.verify(estimator, mdp, pg.table_policy, params, gamma=0.8, batch_size=1).mean
+    with float64():
+        objective = functools.partial(pg.exact.objective, mdp, pg.table_policy, gamma=0.8)
+        hessian = np.asarray(jax.jit(jax.hessian(objective))(params)).reshape(6, 6)
+    assert np.abs(hessian).max() > 1e-2
+    np.testing.assert_allclose(flatten(found), hessian @ direction.ravel(), atol=1e-13)
+
+
+def test_the_docs_page_is_current():
+    script = runpy.run_path(str(ROOT / "experiments" / "which_estimator.py"))
+    page = script["PAGE"].read_text(encoding="utf-8")
+    assert script["with_table"](page) == page, "Run python experiments/which_estimator.py"
+    assert all(f"| `{name}` |" in page for name in CATALOGUE)
