@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from pg_jax.exact.policies import Parameters
 from pg_jax.verification.bounds import norm
-from pg_jax.verification.program import unflatten
 from pg_jax.verification.world import World
 
 EXACT_TOLERANCE = 1e-6
@@ -135,12 +135,12 @@ class Case:
 
     @property
     def verdict(self) -> str:
-        """ "unbiased", "biased" or "inconclusive"."""
+        """One of "unbiased", "biased" and "inconclusive"."""
         return self.evidence.verdict(self.given_tolerance)
 
     @property
     def method(self) -> str:
-        """ "enumeration", "recursion" or "sampling"."""
+        """One of "enumeration", "recursion" and "sampling"."""
         return self.evidence.method
 
     @property
@@ -150,13 +150,13 @@ class Case:
     @property
     def mean(self) -> Any:
         """The estimator's expectation."""
-        return unflatten(self.evidence.mean, self.world.params)
+        return Parameters(self.world.params).unravel(self.evidence.mean.copy())
 
     @property
     def gradient(self) -> Any:
         """The exact gradient, or None where there is none."""
         is_exact = self.evidence.gradient_radius is None
-        return unflatten(self.evidence.gradient, self.world.params) if is_exact else None
+        return Parameters(self.world.params).unravel(self.evidence.gradient.copy()) if is_exact else None
 
     @property
     def relative_bias(self) -> float:

@@ -67,9 +67,11 @@ class Check:
         is_biased = any(case.verdict == "biased" for case in chosen)
         mistakes = mistakes_in(on_target) if is_biased else []
         notes = []
+        if not is_biased and all(case.batch_size == 1 for case in cases):
+            notes.append("Only B = 1 was checked, where no bias from comparing episodes can show.")
         if TIME_LIMIT not in mistakes and self._ignores_tail(cases):
             if self.time_limit == "terminal":
-                notes = [f'Under time_limit="bootstrap": {TIME_LIMIT}. {ADVICE[TIME_LIMIT]}']
+                notes.append(f'Under time_limit="bootstrap": {TIME_LIMIT}. {ADVICE[TIME_LIMIT]}')
             elif is_biased:
                 mistakes.append(TIME_LIMIT)
         return Report(

@@ -8,10 +8,12 @@ Table = list[list[str]]
 
 
 def percent(share: float) -> str:
-    """A relative size: as a percentage, or in powers of ten where that would be unreadable."""
+    """A relative size: as a percentage, or if it is mere rounding, in powers of ten."""
     if not math.isfinite(share):
         return "any size"
-    return f"{100 * share:.3g}%" if 1e-6 <= share < 9.99 else f"{share:.1e}" if share else "0"
+    if share < 1e-6:
+        return f"{share:.1e}" if share else "0"
+    return f"{100 * share:.3g}%" if share < 9.99 else f"{100 * share:,.0f}%"
 
 
 def as_text(heading: str, table: Table, paragraphs: list[str]) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,13 +22,13 @@ MAX_ROWS = 2**24
 class Paths(NamedTuple):
     """Batches of episodes, each field [N, T, B]. Padding shows the first state and its likeliest action."""
 
-    state: np.ndarray
-    action: np.ndarray
-    reward: np.ndarray
-    next_state: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    valid: np.ndarray
+    state: Any
+    action: Any
+    reward: Any
+    next_state: Any
+    terminated: Any
+    truncated: Any
+    valid: Any
 
 
 def count_episodes(mdp: TabularMDP, probs: np.ndarray) -> tuple[float, int]:
@@ -119,4 +119,4 @@ def _roll_out(env: Env, logits: Array, seed: Array, shape: tuple[int, int, int])
     steps, state = trajectory.steps, state_of(trajectory.steps.obs)
     next_state = trajectory.following(state, state_of(trajectory.last_obs))
     fields = (state, steps.action, steps.reward, next_state, steps.terminated, steps.truncated, steps.valid)
-    return Paths(*(into_batches(field, num_batches) for field in fields))  # type: ignore[arg-type]
+    return Paths(*(into_batches(field, num_batches) for field in fields))

@@ -105,9 +105,9 @@ def label(estimator: Configured) -> str:
     """The estimator's name, with the settings that are not its defaults."""
     defaults = configure(estimator.function).settings
     changed = [
-        f"{name}={value}"
+        f"{name}={value!s}"
         for name, value in estimator.settings.items()
-        if np.isscalar(value) and not np.array_equal(value, defaults.get(name))
+        if np.isscalar(value) and not np.array_equal(value, defaults.get(name, ()))
     ]
     return estimator.name + (f"({', '.join(changed)})" if changed else "")
 
@@ -115,13 +115,6 @@ def label(estimator: Configured) -> str:
 def flatten(tree: Any) -> np.ndarray:
     """A pytree as one float64 vector [P]."""
     return np.concatenate([np.ravel(np.asarray(leaf, np.float64)) for leaf in jax.tree.leaves(tree)])
-
-
-def unflatten(vector: np.ndarray, like: Any) -> Any:
-    """A vector [P] as a pytree shaped like `like`."""
-    leaves, tree = jax.tree.flatten(like)
-    parts = np.split(vector, np.cumsum([np.size(leaf) for leaf in leaves])[:-1])
-    return tree.unflatten([part.reshape(np.shape(leaf)) for part, leaf in zip(parts, leaves)])
 
 
 def _batch(episodes: Episodes, gamma: Array, key: Array, discount_steps: bool) -> Batch:

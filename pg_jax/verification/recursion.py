@@ -32,8 +32,10 @@ def recurse(world: World, batch_size: int, job: Job) -> Evidence:
     if "lam" not in form:
         # It subtracts no baseline, and reads the critic only to complete a return at the time limit.
         values[: None if horizon is None else -1] = 0
-    settings = {"values": values, "time_limit": job.time_limit, "discount_steps": world.discount_steps} | form
-    mean, variance = moments(world.mdp, world.function, world.params, gamma=world.gamma, **settings)
+    settings = {"time_limit": job.time_limit, "discount_steps": world.discount_steps, **form}
+    mean, variance = moments(
+        world.mdp, world.function, world.params, gamma=world.gamma, values=values, **settings
+    )
     target = job.critic, job.time_limit
     return Evidence(
         "recursion", flatten(mean), world.gradient(*target), variance / batch_size, world.magnitude(*target)

@@ -51,12 +51,12 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        """ "unbiased", "biased" or "inconclusive"."""
+        """One of "unbiased", "biased" and "inconclusive"."""
         return self.worst.verdict
 
     @property
     def method(self) -> str:
-        """ "enumeration", "recursion" or "sampling"."""
+        """One of "enumeration", "recursion" and "sampling"."""
         return self.worst.method
 
     @property
@@ -184,7 +184,7 @@ class Report:
         if found.reference_variance is None:
             lines.append("The estimator reads batch.key: every batch was listed, and its keys sampled.")
         lines.append(
-            f"Sampled {batches:,} batches, at level {worst.level:g} and tolerance {percent(worst.tolerance)}. "
+            f"Sampled {batches:,} batches at level {worst.level:g}, tolerance {percent(worst.tolerance)}. "
             f"The smallest bias that it could have seen there is {percent(worst.detectable_bias)}."
         )
         if worst.verdict == "inconclusive":

@@ -70,7 +70,9 @@ class SimulatedWorld(World):
         with float32():
             size = num_batches * batch_size
             return widen(
-                _roll_out(self.env, self.function, self.acting_params, np.uint32(seed), size)
+                _roll_out(
+                    self.env, self.function, jax.tree.map(np.array, self.acting_params), np.uint32(seed), size
+                )
             ), num_batches
 
     def episodes(self, drawn: tuple[Trajectory, int], critic: str, time_limit: str) -> Episodes:

@@ -116,17 +116,18 @@ class TableWorld(World):
     def episodes(self, drawn: Paths, critic: str, time_limit: str) -> Episodes:
         outputs = self.target(critic, time_limit).outputs
         time = drawn.valid * np.arange(drawn.valid.shape[1], dtype=np.int32)[:, None]
-        logits = self.logits.take(drawn.state, axis=0)
+        logits: Any = self.logits.take(drawn.state, axis=0)
+        acting: Any = self.acting_logits[drawn.state] if self.off_policy else logits
         steps = Steps(
             obs=jax.tree.map(lambda table: table.take(drawn.state, axis=0), self.observations),
             action=drawn.action,
-            distribution=Categorical(self.acting_logits[drawn.state] if self.off_policy else logits),
+            distribution=Categorical(acting),
             reward=drawn.reward,
             terminated=drawn.terminated,
             truncated=drawn.truncated,
             valid=drawn.valid,
             time=time,
-            episode_return=None,  # for logging only: no batch holds it
+            episode_return=None,  # type: ignore[arg-type]  # for logging only: no batch holds it
         )
         predicted = jax.tree.map(lambda table: _look_up(table, time, drawn.state), outputs)
         next_value = _look_up(outputs["value"], time + 1, drawn.next_state)

@@ -37,7 +37,8 @@ def brute_force(mdp, params, gamma, values):
             for t, (s, a, _) in enumerate(steps):
                 to_go = sum(gamma**k * step[2] for k, step in enumerate(steps[t:]))
                 total[s] += gamma**t * (to_go - values[s]) * (np.eye(len(probs[s]))[a] - probs[s])
-            return found.append((chance, total))
+            found.append((chance, total))
+            return
         for a, after in itertools.product(range(mdp.num_actions), range(mdp.num_states)):
             step = (state, a, reward[state, a, after])
             walk(after, chance * probs[state, a] * transition[state, a, after], [*steps, step])
@@ -149,7 +150,9 @@ def test_terminal_target_is_what_training_assembles():
 
     def next_value(completed, assembled):
         episodes = jax.tree.map(lambda x: x[0], world.episodes(paths, "own", completed))
-        return assemble(*episodes, gamma=0.9, key=None, discount_steps=True, time_limit=assembled).next_value
+        with float64():
+            batch = assemble(*episodes, gamma=0.9, key=None, discount_steps=True, time_limit=assembled)
+        return np.asarray(batch.next_value)
 
     np.testing.assert_array_equal(next_value("terminal", "bootstrap"), next_value("bootstrap", "terminal"))
     assert (next_value("terminal", "bootstrap") != next_value("bootstrap", "bootstrap")).any()

@@ -46,7 +46,7 @@ def test_the_ball_holds_its_level_whatever_the_rank(mixing):
 
 
 def test_sampling_agrees_with_enumeration():
-    sampled, listed = pg.verify("gae", MDP, **SAMPLED), pg.verify("gae", MDP, batch_size=2)
+    sampled, listed = pg.verify("gae", MDP, episodes=100_000, **SAMPLED), pg.verify("gae", MDP, batch_size=2)
     for one, other in zip(
         sampled.cases + sampled.other_cases, listed.cases + listed.other_cases, strict=True
     ):
