@@ -24,6 +24,7 @@ _FIRST_SETTINGS, _FIRST_STEPS = {"num_steps": 9, "hidden": (32,), "learning_rate
 
 def run(command: Any) -> int:
     """Carries out a command from `arguments`, and returns the exit status."""
+    process.collect_less_often()
     if isinstance(command, Report):
         return _report(command)
     process.keep_compiled_programs()

@@ -1,5 +1,7 @@
 """Settings of the whole process. The library leaves these to its caller, which here is the command line."""
 
+import gc
+
 import platformdirs
 
 from pg_jax import checks
@@ -7,6 +9,11 @@ from pg_jax.checks import InputError
 from pg_jax.cli.arguments import Sweep
 
 _CACHE_BYTES = 2**30
+
+
+def collect_less_often() -> None:
+    """Importing and tracing make many lasting objects, which the collector would search again and again."""
+    gc.set_threshold(100_000)
 
 
 def keep_compiled_programs() -> None:

@@ -40,7 +40,10 @@ class Checkpoints:
             "state": {str(index): leaf for index, leaf in enumerate(leaves) if leaf.size},
             "rows": {name: np.stack([row[name] for row in rows]) for name in rows[0]},
         }
-        self._manager.save(len(rows), args=_orbax().args.PyTreeSave(item), force=True)
+        try:
+            self._manager.save(len(rows), args=_orbax().args.PyTreeSave(item), force=True)
+        except ValueError as error:  # how Orbax reports a full disk
+            raise OSError(f"No checkpoint could be written to {self.path}: {error!s:.300}") from error
 
     def restore(self, fresh: State) -> tuple[State, list[Values]]:
         """The latest whole checkpoint, placed like `fresh`; or `fresh` itself, and no rows."""

@@ -94,7 +94,7 @@ class Experiment:
         """Seed numbers [S] from a count or a sequence."""
         is_count = isinstance(seeds, str) or not hasattr(seeds, "__iter__") or getattr(seeds, "ndim", 1) == 0
         if is_count:
-            seeds = range(checks.count("seeds", seeds))
+            seeds = range(min(checks.count("seeds", seeds), _SEEDS))
         elif not hasattr(seeds, "__len__"):
             seeds = list(seeds)
         runs = len(seeds) * self.grid.size

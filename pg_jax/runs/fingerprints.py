@@ -72,7 +72,7 @@ def briefly(description: Any) -> str:
 class _Describer:
     def __init__(self) -> None:
         self.seen: dict[int, Any] = {}
-        # The package of the first function counts as the user's, even where it is installed.
+        # The first package that is met, beyond the known libraries, is the user's even if it is installed.
         self.home: str | None = None
 
     def describe(self, value: Any) -> Any:
@@ -116,7 +116,6 @@ class _Describer:
         module, code = function.__globals__.get("__name__") or "", function.__code__
         cells = dict(zip(code.co_freevars, function.__closure__ or ()))
         known = {name: cell.cell_contents for name, cell in cells.items() if "empty>" not in repr(cell)}
-        self.home = self.home or module.partition(".")[0]
         if self._is_library(module):
             # What it closes over are its settings, as in optax.adam(1e-3).
             return _entry(function.__name__, self.describe(known))
@@ -143,7 +142,6 @@ class _Describer:
         return _entry("module", {n: self._used(vars(value)[n], words, (*within, value)) for n in named})
 
     def _class(self, kind: type) -> Any:
-        self.home = self.home or kind.__module__.partition(".")[0]
         own = [base for base in reversed(kind.__mro__) if not self._is_library(base.__module__)]
         parts = {
             name: part
@@ -193,8 +191,12 @@ class _Describer:
             return not module.startswith("pg_jax.estimators")
         file = getattr(sys.modules.get(module), "__file__", None) or ""
         if "site-packages" in file or "dist-packages" in file:
+            self.home = self.home or package
             return package != self.home
-        return package in sys.stdlib_module_names and file.startswith(sysconfig.get_path("stdlib"))
+        if package in sys.stdlib_module_names and file.startswith(sysconfig.get_path("stdlib")):
+            return True
+        self.home = self.home or package
+        return False
 
 
 def _entry(name: str, parts: dict[str, Any]) -> dict[str, Any]:

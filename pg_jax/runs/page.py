@@ -76,8 +76,8 @@ def _results(dataset: xr.Dataset, scores: xr.DataArray, comparison: Any) -> Iter
     yield f"<p>{runs}{steps}.</p>"
     if diverged := int(np.sum(dataset.get("diverged", 0))):
         yield (
-            f'<p class="warning">{diverged:,} of the runs diverged: their parameters are not finite. They count '
-            "with the scores that they got, and as missing where they have none.</p>"
+            f'<p class="warning">{diverged:,} of the runs diverged: their parameters are not finite. They '
+            "count with the scores that they got, and as missing where they have none.</p>"
         )
     if unfinished := int(np.sum(np.logical_not(dataset.get("finished", True)))):
         yield f'<p class="warning">{unfinished:,} of the runs are not finished, and count as missing.</p>'
@@ -94,7 +94,9 @@ def _results(dataset: xr.Dataset, scores: xr.DataArray, comparison: Any) -> Iter
         yield "<h2>Curves</h2>"
         if count > _MOST_CURVES:
             yield f"<p>These are the {_MOST_CURVES} points with the highest final mean.</p>"
-        yield _figures(_curves(dataset, name, np.sort(ranked[:_MOST_CURVES])))
+        # A probed score has a point for each estimator, which the other metrics have not.
+        best = list(dict.fromkeys((ranked // scores.sizes.get("probe", 1)).tolist()))
+        yield _figures(_curves(dataset, name, best[:_MOST_CURVES]))
     if figures := list(_sensitivities(scores, ranked[0])):
         yield "<h2>Sensitivity</h2>"
         if scores.ndim > 3:
@@ -102,16 +104,13 @@ def _results(dataset: xr.Dataset, scores: xr.DataArray, comparison: Any) -> Iter
         yield _figures(figures)
 
 
-def _curves(dataset: xr.Dataset, first: str, best: np.ndarray) -> Iterator[tuple[str, Any]]:
+def _curves(dataset: xr.Dataset, first: str, best: list[int]) -> Iterator[tuple[str, Any]]:
     for name in dict.fromkeys([first, *map(str, dataset.data_vars)]):
         if name == "steps_taken" or "step" not in dataset[name].dims:
             continue
         values = by_point(stats.scores(dataset, name), keep="probe")
-        if "probe" in values.dims:
-            values = values.isel(point=best[: max(plots.MOST_LINES // values.sizes["probe"], 1)])
-            values = values.isel(probe=slice(plots.MOST_LINES))
-        else:
-            values = values.isel(point=best % values.sizes["point"])
+        room = max(plots.MOST_LINES // values.sizes.get("probe", 1), 1)
+        values = values.isel(point=sorted(best[:room]), probe=slice(plots.MOST_LINES), missing_dims="ignore")
         if values.notnull().any():
             yield f"{name} against environment steps", plots.curves(values)
 

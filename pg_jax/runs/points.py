@@ -67,7 +67,10 @@ def final_table(scores: xr.DataArray, most: int) -> tuple[list[list[str]], int]:
 
 def with_interval(figure: Any, interval: Any) -> str:
     """Such as "1.5 [1.2, 1.8]". Either may be None or NaN."""
-    figure, low, high = np.array([figure, *(interval or (None, None))], float)
+    numbers = np.array([figure, *(interval or (None, None))], float)
+    # Beside the others, an end that is only the rounding of a sum is 0.
+    largest = np.max(np.abs(numbers), where=np.isfinite(numbers), initial=0)
+    figure, low, high = np.where(np.abs(numbers) < 1e-12 * largest, 0, numbers)
     if np.isnan(figure):
         return "none"
     return f"{figure:.4g}" + ("" if np.isnan(low) else f" [{low:.4g}, {high:.4g}]")

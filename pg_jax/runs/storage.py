@@ -124,8 +124,8 @@ class Folder:
         if not (self.path / MANIFEST).exists():
             if other := next(self.path.glob("[!.]*"), None):
                 raise Occupied(
-                    f"{self.path} holds other files, such as {other.name}, and no {MANIFEST}. Choose a new or "
-                    "empty folder."
+                    f"{self.path} holds other files, such as {other.name}, and no {MANIFEST}. Choose a new "
+                    "or empty folder."
                 )
             return {}
         manifest = read_manifest(self.path)

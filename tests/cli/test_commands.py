@@ -37,6 +37,7 @@ def pg_jax(tmp_path, monkeypatch, capsys):
     """Runs a command in an empty folder, and gives (status, out, err). Global settings stay as they are."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(process, "collect_less_often", lambda: None)
     monkeypatch.setattr(process, "keep_compiled_programs", lambda: None)
     monkeypatch.setattr(
         jax.distributed, "initialize", lambda *args, **kwargs: pytest.fail("a cluster was sought")
@@ -167,6 +168,15 @@ def test_compare_says_so_where_there_is_no_exact_gradient(pg_jax):
     )
     assert status == 0 and "no exact gradient" in out
     assert Path("runs/compare-Pendulum-v1/compare.png").exists()
+
+
+def test_explicit_hosts_turn_detection_off_and_bind_only_their_address(pg_jax, monkeypatch):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *args, **kwargs: calls.append((args, kwargs)))
+    monkeypatch.setattr(jax.config, "update", lambda *args: None)
+    pg_jax("sweep a2c CartPole-v1 --steps 1 --out here --coordinator 127.0.0.1:9 --hosts 2 --host-index 0")
+    options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": "127.0.0.1:9"}
+    assert calls == [(("127.0.0.1:9", 2, 0), options)]
 
 
 def test_grids_split_only_outside_brackets():

@@ -153,6 +153,8 @@ def test_resuming_is_continuing(tmp_path):
         pg.train(algorithm, ENV, out=tmp_path, **options | {"steps": 10240})
 
 
+# After an error, Orbax's reads that are still under way complain of their closed event loop.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("damaged", ["_METADATA", "*.ocdbt", "d/*"])
 def test_a_cut_off_checkpoint_falls_back_to_the_one_before(tmp_path, damaged):
     interrupted(walk(), 30, out=tmp_path, steps=50)
