@@ -27,6 +27,7 @@ def reinforce(estimator: Any = estimators.baseline, **settings: Any) -> PolicyGr
         time_limit="terminal",
         discount_steps=True,
         critic=Critic(),
+        activation="relu",
         learning_rate=3e-3,
     )
     return recipe.with_settings({"estimator": estimator, **settings})
