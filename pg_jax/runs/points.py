@@ -12,13 +12,14 @@ from pg_jax.runs.bootstrap import STATISTICS
 def by_point(results: xr.DataArray, keep: str = "") -> xr.DataArray:
     """With all dimensions but seed, step and `keep` made into one, `point`, labelled by settings."""
     dims = [dim for dim in results.dims if dim not in ("seed", "step", keep)]
-    if not dims:
-        results = results.drop_vars("point", errors="ignore").expand_dims("point")
-        flags = {name: results[name].variable for name in ("diverged", "finished") if name in results.coords}
-        return results.assign_coords({name: x.set_dims(("point", *x.dims)) for name, x in flags.items()})
+    results = results.drop_vars("point", errors="ignore")
     if "point" in dims:
-        results = results.drop_vars("point", errors="ignore").rename(point="listed")
-    return results.stack(point=["listed" if dim == "point" else dim for dim in dims], create_index=False)
+        results, dims = results.rename(point="listed"), ["listed" if dim == "point" else dim for dim in dims]
+    results = results.stack(point=dims, create_index=False) if dims else results.expand_dims("point")
+    # The flags of a run hold at all of its points, as where the only dimension was `probe`.
+    flags = {name: results[name].variable for name in ("diverged", "finished") if name in results.coords}
+    size = {"point": results.sizes["point"]}
+    return results.assign_coords({name: x.set_dims(size | dict(x.sizes)) for name, x in flags.items()})
 
 
 def point_settings(results: xr.DataArray) -> dict[str, list[str]]:

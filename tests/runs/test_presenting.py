@@ -64,6 +64,13 @@ def test_sensitivity_sorts_a_numeric_axis_and_names_a_textual_one(folder):
         pg.plots.sensitivity(results, "noice")
 
 
+def test_probed_estimators_get_a_line_each():
+    run = pg.train(walk(fails_below=np.inf), ENV, steps=20, probes=Peek())
+    assert legend(pg.plots.curves(run, "both")) == ["a (1 of 1 diverged)", "b (1 of 1 diverged)"]
+    listed = sweep(grid=[{"drift": 1}, {"drift": 2}], seeds=2, probes=Peek())
+    assert legend(pg.plots.sensitivity(listed, "drift", "both")) == ["a", "b"]
+
+
 def test_bias_and_variance_are_drawn_where_they_are_known():
     figure = pg.plots.bias_variance(comparison())
     assert legend(figure) == [*HOSTILE, "broken"]
