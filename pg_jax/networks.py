@@ -133,7 +133,9 @@ def by_value(network: Any) -> Any:
     """`network` as a hashable: a linen module with list fields gets tuples."""
     if not isinstance(network, nn.Module):
         return network
-    lists = {name: tuple(value) for name, value in vars(network).items() if isinstance(value, list)}
+    lists: dict[str, Any] = {
+        name: tuple(value) for name, value in vars(network).items() if isinstance(value, list)
+    }
     return network.clone(**lists) if lists else network
 
 

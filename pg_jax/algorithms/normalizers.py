@@ -17,11 +17,11 @@ _LIMIT = 10.0
 
 
 class Moments(NamedTuple):
-    """The mean and variance, each shaped like one sample, of `count` samples."""
+    """The mean and variance, each shaped like one sample, of so many `samples`."""
 
     mean: Any
     variance: Any
-    count: Array
+    samples: Array
 
 
 class ReturnScale(NamedTuple):
@@ -40,7 +40,7 @@ def no_moments(example: Any) -> Moments:
 def merged(moments: Moments, samples: Any, valid: Array) -> Moments:
     """`moments` with the valid ones of `samples` [T, B, ...] added."""
     added = jnp.sum(valid, dtype=jnp.float32)
-    share = added / (moments.count + added)
+    share = added / (moments.samples + added)
 
     def average(x: Array) -> Array:
         return jnp.sum(where(valid, x, jnp.zeros_like(x)), axis=(0, 1), dtype=jnp.float32) / added
@@ -52,7 +52,7 @@ def merged(moments: Moments, samples: Any, valid: Array) -> Moments:
     return Moments(
         jax.tree.map(lambda old, new: old + share * (new - old), moments.mean, means),
         jax.tree.map(variance, samples, means, moments.mean, moments.variance),
-        moments.count + added,
+        moments.samples + added,
     )
 
 

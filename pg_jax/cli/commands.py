@@ -60,12 +60,10 @@ def _verify(command: Verify) -> int:
 
 def _compare(command: Compare) -> int:
     from pg_jax.runs import files
-    from pg_jax.runs.grids import read_grid
     from pg_jax.runs.storage import COMPARISON
 
-    estimators = [reading.estimator(text) for text in command.estimators]
-    labels = read_grid({"estimator": estimators}, str).coordinates()["estimator"]
-    if len(labels) > pg.plots.MOST_LINES:
+    by_label = pg.estimators.labelled(map(reading.estimator, command.estimators))
+    if len(by_label) > pg.plots.MOST_LINES:
         raise InputError(f"One figure shows at most {pg.plots.MOST_LINES} estimators. Use pg-jax sweep.")
     algorithm, env = _set_up(command.algorithm, command.env, command.set, first_look=True)
     if "estimator" not in algorithm.settings():
@@ -73,7 +71,6 @@ def _compare(command: Compare) -> int:
     usual = _FIRST_STEPS if (algorithm.name, env.name) == _FIRST_LOOK else 100_000
     steps, seeds = checks.count("steps", command.steps or usual), reading.seeds(command.seeds)
 
-    by_label = dict(zip(labels, estimators))
     shared = {name: getattr(algorithm, name) for name in ("gamma", "time_limit", "discount_steps")}
     comparison = pg.compare(by_label, env, batch_size=algorithm.num_envs, critic=command.critic, **shared)
     print(comparison)

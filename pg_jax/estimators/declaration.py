@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from pg_jax import checks
 from pg_jax.checks import InputError
 from pg_jax.configured import Configured, configure
+from pg_jax.labels import distinct_labels
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -64,20 +65,15 @@ def as_estimator(estimator: Any) -> Configured:
 
 
 def labelled(estimators: Any) -> dict[str, Configured]:
-    """One estimator, several, or a dictionary of them, by label. Namesakes are told apart by settings."""
+    """One estimator, several, or a dictionary of them, by label."""
     if isinstance(estimators, Mapping):
         found = {str(label): as_estimator(each) for label, each in estimators.items()}
     else:
-        several = [estimators] if isinstance(estimators, str) or callable(estimators) else estimators
+        several = (
+            [estimators] if isinstance(estimators, str) or not hasattr(estimators, "__iter__") else estimators
+        )
         listed = [as_estimator(each) for each in several]
-        names = [each.name for each in listed]
-        found = {}
-        for each in listed:
-            settings = ", ".join(f"{name}={value}" for name, value in each.settings.items())
-            label = f"{each.name}({settings})" if settings and names.count(each.name) > 1 else each.name
-            if label in found:
-                raise InputError(f"Two estimators are called {label}. Give a dictionary, to label them.")
-            found[label] = each
+        found = dict(zip(distinct_labels(listed), listed))
     if not found:
-        raise InputError("At least one estimator is needed.")
+        raise InputError("This needs at least one estimator.")
     return found

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from pg_jax.batch import Batch, Weights
@@ -41,12 +42,10 @@ def _standardizing(function: Callable[..., Any]) -> Callable[..., Any]:
             raise InputError("normalized cannot standardise a batch of one step. Use more steps or episodes.")
         centred = credit.weights - jnp.mean(credit.weights, where=batch.valid)
         spread = jnp.sqrt(jnp.mean(centred**2, where=batch.valid) + LEAST_VARIANCE)
-        if all(part is None for part in (credit.all_actions, credit.mean_weights, credit.value_target)):
-            return centred / spread
-        analytic = [
-            None if part is None else part / spread for part in (credit.all_actions, credit.mean_weights)
-        ]
-        return Credit(centred / spread, *analytic, credit.value_target)
+        # Analytic terms share the scale, so that they still add back what the weights took out.
+        analytic = jax.tree.map(lambda part: part / spread, credit.replace(weights=None, value_target=None))
+        result = analytic.replace(weights=centred / spread, value_target=credit.value_target)
+        return result.weights if len(jax.tree.leaves(result)) == 1 else result
 
     wrapper.__name__ = f"normalized({configure(function).name})"
     return wrapper

@@ -11,9 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from pg_jax.algorithms.base import Algorithm
 from pg_jax.checks import InputError
-from pg_jax.configured import Configured, configure
+from pg_jax.labels import distinct_labels, label
 
 MOST_RUNS = 10_000_000
 
@@ -70,24 +69,6 @@ def read_grid(grid: Any, spelled: Callable[[str], str]) -> Grid:
     return _listed([_renamed(point, spelled) for point in grid])
 
 
-def label(value: Any) -> str:
-    """A short name for a setting's value, such as "64x64" or "gae(lam=0.5)"."""
-    if isinstance(value, Algorithm):
-        return value.name
-    if isinstance(value, functools.partial | Configured):
-        value = configure(value)
-        usual: Any = configure(value.function).settings
-        changed = [
-            f"{k}={label(v)}" for k, v in value.settings.items() if not np.array_equal(v, usual.get(k))
-        ]
-        return f"{value.name}({', '.join(changed)})" if changed else value.name
-    if type(value) in (tuple, list):
-        return "x".join(map(label, value)) or "none"
-    if value is None or isinstance(value, str | numbers.Number | np.ndarray | jax.Array):
-        return "none" if value is None else str(value)
-    return getattr(value, "__name__", type(value).__name__)
-
-
 def _renamed(settings: Mapping[str, Any], spelled: Callable[[str], str]) -> dict[str, Any]:
     renamed = {spelled(name): value for name, value in settings.items()}
     if len(renamed) < len(settings):
@@ -138,18 +119,10 @@ def _listed(points: list[dict[str, Any]]) -> Grid:
 
 
 def _labels(values: list[Any]) -> list[Any]:
-    """Numbers and flags stand for themselves. Of several values with one name, the second gets " #2"."""
+    """Numbers and flags stand for themselves."""
     if all(map(_is_number, values)) or all(isinstance(value, bool) for value in values):
         return values
-    labels: dict[str, None] = {}
-    uses: collections.Counter[str] = collections.Counter()
-    for name in map(label, values):
-        unique = name
-        while unique in labels:
-            uses[name] += 1
-            unique = f"{name} #{uses[name] + 1}"
-        labels[unique] = None
-    return list(labels)
+    return distinct_labels(values)
 
 
 def _plain(value: Any) -> Any:

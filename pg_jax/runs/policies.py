@@ -17,6 +17,7 @@ from pg_jax import checks, networks
 from pg_jax.algorithms.base import Agent, Algorithm
 from pg_jax.algorithms.recipes import RECIPES
 from pg_jax.checks import InputError
+from pg_jax.compiling import jit
 from pg_jax.envs import Env, make_env
 from pg_jax.precision import float32
 from pg_jax.runs import files
@@ -225,7 +226,7 @@ def _find(folder: Path, seed: Any, point: Any) -> tuple[Path, int]:
     raise InputError(f"{folder} holds no finished run of seed {seed}{f' at {point}' if point else ''}.")
 
 
-@functools.partial(jax.jit, static_argnames="lead")
+@functools.partial(jit, static_argnames="lead")
 def _act(algorithm: Algorithm, agent: Agent, env: Env, obs: Any, key: Any, lead: tuple[int, ...]) -> Array:
     act = functools.partial(algorithm.act, agent, env)
     if not lead:
@@ -236,6 +237,6 @@ def _act(algorithm: Algorithm, agent: Agent, env: Env, obs: Any, key: Any, lead:
     return jnp.reshape(actions, lead + actions.shape[1:])
 
 
-@functools.partial(jax.jit, static_argnames=("episodes", "greedy"))
+@functools.partial(jit, static_argnames=("episodes", "greedy"))
 def _evaluate(algorithm: Algorithm, agent: Agent, env: Env, seed: Any, episodes: int, greedy: bool) -> Array:
     return algorithm.evaluate(agent, env, key_of(seed, EVALUATION), episodes, greedy)

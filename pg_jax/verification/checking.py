@@ -4,6 +4,7 @@ import functools
 
 from pg_jax.configured import Configured
 from pg_jax.estimators import as_estimator
+from pg_jax.labels import label
 from pg_jax.sampling import TIME_LIMITS
 from pg_jax.verification.bounds import norm
 from pg_jax.verification.case import EXACT_TOLERANCE, Case
@@ -13,7 +14,7 @@ from pg_jax.verification.job import Job, Options
 from pg_jax.verification.measuring import measure
 from pg_jax.verification.mistakes import ADVICE, TIME_LIMIT, mistakes_in
 from pg_jax.verification.problems import critics_meant
-from pg_jax.verification.program import Program, label, own_errors
+from pg_jax.verification.program import Program, own_errors
 from pg_jax.verification.report import Report
 from pg_jax.verification.tabular import TableWorld
 from pg_jax.verification.world import World

@@ -3,14 +3,13 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pg_jax import checks
 from pg_jax.checks import InputError
-from pg_jax.configured import Configured, configure
-from pg_jax.estimators import as_estimator, reward_to_go
+from pg_jax.configured import configure
+from pg_jax.estimators import labelled, reward_to_go
 from pg_jax.sampling import TIME_LIMITS
 from pg_jax.verification.bounds import norm
 from pg_jax.verification.case import Evidence
@@ -18,7 +17,7 @@ from pg_jax.verification.comparison import Comparison, Row
 from pg_jax.verification.job import Job, Options
 from pg_jax.verification.measuring import measure
 from pg_jax.verification.problems import critics_meant, read_critic, world_of
-from pg_jax.verification.program import Program, label, own_errors
+from pg_jax.verification.program import Program, own_errors
 from pg_jax.verification.recursion import multiple_of_reward_to_go, recurse
 from pg_jax.verification.replicates import chunk_size
 from pg_jax.verification.world import World
@@ -52,7 +51,7 @@ def compare(
 
     The other arguments are those of `verify`.
     """
-    by_label = _labelled(estimators)
+    by_label = labelled(estimators)
     batch_size = checks.count("batch_size", batch_size)
     time_limit = checks.choice("time_limit", time_limit, TIME_LIMITS)
     options = Options.read(None, 0.05, method, episodes, seed)
@@ -90,19 +89,6 @@ def compare(
     gradient = world.gradient(critic, time_limit)
     length = None if gradient is None else norm(gradient)
     return Comparison(world.name, world.gamma, batch_size, critic, time_limit, length, tuple(rows))
-
-
-def _labelled(estimators: Any) -> dict[str, Configured]:
-    if isinstance(estimators, Mapping):
-        by_label = {str(name): as_estimator(each) for name, each in estimators.items()}
-    else:
-        by_label = {}
-        is_single = isinstance(estimators, str) or not hasattr(estimators, "__iter__")
-        for place, each in enumerate(map(as_estimator, [estimators] if is_single else estimators), start=1):
-            by_label[f"{label(each)} #{place}" if label(each) in by_label else label(each)] = each
-    if not by_label:
-        raise InputError("compare needs at least one estimator.")
-    return by_label
 
 
 def _with_known_mean(found: Evidence, world: World, batch_size: int, job: Job) -> Evidence:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from pg_jax import rollout
+from pg_jax.compiling import jit
 from pg_jax.distributions import Categorical
 from pg_jax.envs import Env, make_env
 from pg_jax.exact.mdp import TabularMDP
@@ -103,7 +104,7 @@ def _showing_states(mdp: TabularMDP) -> Env:
     return make_env(mdp.replace(observation=np.arange(mdp.num_states, dtype=np.float32)[:, None]))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(jit, static_argnums=3)
 def _roll_out(env: Env, logits: Array, seed: Array, shape: tuple[int, int, int]) -> Paths:
     def state_of(obs: Array) -> Array:
         return obs[..., 0].astype(jnp.int32)

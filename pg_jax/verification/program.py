@@ -14,7 +14,8 @@ from jax import Array
 
 from pg_jax.batch import Batch
 from pg_jax.checks import InputError
-from pg_jax.configured import Configured, configure
+from pg_jax.compiling import jit
+from pg_jax.configured import Configured
 from pg_jax.distributions import Distribution
 from pg_jax.estimators import CATALOGUE
 from pg_jax.networks import Policy
@@ -101,17 +102,6 @@ def own_errors() -> Iterator[None]:
         raise refusal.error from refusal.error.__cause__
 
 
-def label(estimator: Configured) -> str:
-    """The estimator's name, with the settings that are not its defaults."""
-    defaults = configure(estimator.function).settings
-    changed = [
-        f"{name}={value!s}"
-        for name, value in estimator.settings.items()
-        if np.isscalar(value) and not np.array_equal(value, defaults.get(name, ()))
-    ]
-    return estimator.name + (f"({', '.join(changed)})" if changed else "")
-
-
 def flatten(tree: Any) -> np.ndarray:
     """A pytree as one float64 vector [P]."""
     return np.concatenate([np.ravel(np.asarray(leaf, np.float64)) for leaf in jax.tree.leaves(tree)])
@@ -142,7 +132,7 @@ def _jitted(policy: Policy, discount_steps: bool) -> tuple[Any, Any]:
             raise Refusal(error) from None
         return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(gradient)])
 
-    @jax.jit
+    @jit
     def many(estimator: Configured, episodes: Episodes, params: Any, gamma: Array, seed: Array) -> Array:
         keys = jax.random.split(jax.random.key(seed), len(episodes.next_value))
         batches = jax.vmap(lambda each, key: _batch(each, gamma, key, discount_steps))(episodes, keys)

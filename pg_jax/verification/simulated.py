@@ -13,6 +13,7 @@ from jax import Array
 from pg_jax import rollout
 from pg_jax.batch import returns
 from pg_jax.checks import InputError
+from pg_jax.compiling import jit
 from pg_jax.critics import prediction
 from pg_jax.envs import Env, make_env
 from pg_jax.exact.lqg import LQG
@@ -104,7 +105,7 @@ class SimulatedWorld(World):
             episodes = Episodes(steps, over_steps(act, obs), predicted, next_value)
             return jax.tree.map(lambda x: into_batches(x, num_batches), episodes)
 
-        return jax.jit(complete, static_argnums=1)
+        return jit(complete, static_argnums=1)
 
     @functools.cached_property
     def _pilot_steps(self) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
@@ -172,12 +173,12 @@ def blank_obs(env: Env) -> Any:
         return jax.tree.map(np.asarray, env.blank_obs())
 
 
-@functools.partial(jax.jit, static_argnums=(1, 4))
+@functools.partial(jit, static_argnums=(1, 4))
 def _roll_out(env: Env, policy: Policy, params: Any, seed: Array, size: int) -> Trajectory:
     return rollout.episodes(functools.partial(policy, params), env, jax.random.key(seed), size)
 
 
-@jax.jit
+@jit
 def _returns(trajectory: Trajectory, gamma: Array) -> Array:
     settings = {"gamma": gamma, "key": None, "discount_steps": True, "time_limit": "terminal"}
     return returns(to_batch(trajectory, act=None, critic=None, **settings))  # type: ignore[arg-type]

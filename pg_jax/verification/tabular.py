@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import softmax
 
 from pg_jax.checks import InputError
+from pg_jax.compiling import jit
 from pg_jax.critics import named_outputs, prediction
 from pg_jax.distributions import Categorical
 from pg_jax.exact import tables
@@ -194,7 +195,7 @@ class TableWorld(World):
             return prediction(outputs, Categorical(logits))
 
         with float64():
-            return widen(jax.jit(jax.vmap(predict))(self.observations, self.logits))
+            return widen(jit(jax.vmap(predict))(self.observations, self.logits))
 
     def _read_tables(self, given: Any) -> dict[str, np.ndarray]:
         states, horizon = self.mdp.num_states, self.mdp.horizon

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pg_jax.compiling import jit
 from pg_jax.distributions import Categorical
 from pg_jax.networks import Network, Policy, as_function, by_value
 from pg_jax.precision import float32, float64, widen
@@ -140,12 +141,12 @@ def largest_score(policy: Policy, params: Any, obs: Any) -> float:
         return float(_largest_score(policy, params, widen(jax.tree.map(lambda x: x[::stride], obs))))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _initial_params(network: Any, obs: Any) -> Any:
     return network.init(jax.random.key(0), obs)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _largest_score(policy: Policy, params: Any, observations: Any) -> Array:
     def squares(obs: Any) -> Array:
         distribution = policy(params, obs)

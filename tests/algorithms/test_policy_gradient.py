@@ -103,7 +103,7 @@ def test_the_normaliser_stands_still_during_an_update():
     policy = pg.Network(lambda params, obs: params * obs[:2], lambda key, obs: jnp.full(2, 3.0))
     algorithm = pg.ppo(checked, policy=policy, normalize_obs=True, learning_rate=0, num_envs=4, critic=None)
     _, last, metrics = updates(algorithm, "CartPole-v1", 3)
-    assert last.agent.obs_moments.count == 3 * 4 * 64
+    assert last.agent.obs_moments.samples == 3 * 4 * 64
     assert np.isfinite(flat(last.agent.params)).all()
     assert np.abs(metrics["kl"].total).max() < 1e-6
 

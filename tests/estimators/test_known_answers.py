@@ -61,7 +61,5 @@ def test_one_huge_return_does_not_spoil_its_own_baseline():
 
 
 def test_namesakes_are_labelled_by_their_settings():
-    found = estimators.labelled(["td", "gae", pg.configure(estimators.gae, lam=0.5)])
-    assert list(found) == ["td", "gae(lam=0.95)", "gae(lam=0.5)"]
-    with pytest.raises(pg.InputError, match="Two estimators"):
-        estimators.labelled(["td", "td"])
+    found = estimators.labelled(["td", "gae", pg.configure(estimators.gae, lam=0.5), "td"])
+    assert list(found) == ["td", "gae", "gae(lam=0.5)", "td #2"]

@@ -1,0 +1,66 @@
+"""The manual is run: every Python block, every notebook, every link."""
+
+import inspect
+import re
+import runpy
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import pg_jax as pg
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+def test_the_python_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"
+    script.write_text(code_of(page), encoding="utf-8")
+    assert "pg" in runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_the_notebooks_run_and_draw(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    # Over local sockets, so that the kernel opens no port.
+    client = NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}})
+    client.km = client.create_kernel_manager()
+    client.km.transport, client.km.ip = "ipc", str(tmp_path / "kernel")
+    client.execute(cleanup_kc=True)
+    assert any(
+        "image/png" in out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", [])
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def public_names():
+    yield from ((name, getattr(pg, name)) for name in pg.__all__)
+    for module in (pg.exact, pg.estimators):
+        yield from ((name, getattr(module, name)) for name in module.__all__)
+
+
+def test_every_public_name_has_a_docstring_and_a_place_in_the_api_page():
+    page = "".join(
+        (ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("api.md", "which-estimator.md")
+    )
+    for name, value in public_names():
+        assert re.search(rf"`(\w+\.)*{name}\b", page), name
+        if callable(value) or inspect.ismodule(value):
+            assert value.__doc__ and not value.__doc__.startswith(f"{name}("), name
