@@ -1,7 +1,6 @@
 """Built-in policies and networks. Each takes one observation; callers vmap."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +16,8 @@ Policy = Callable[[Any, Any], Distribution]
 
 ACTION_MASK = "action_mask"
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "swish": jax.nn.swish}
+# Up to this many inputs, calling a matrix product costs more than its arithmetic.
+_NARROW = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,23 @@ class Network:
 
     apply: Callable[[Any, Any], Any]
     init: Callable[[Array, Any], Any]
+
+
+class Linear(nn.Module):
+    """`nn.Dense`, with the kernel's longer axis last: on a CPU its gradient is then up to 4 times faster."""
+
+    outputs: int
+    scale: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        inputs = x.shape[-1]
+        # Orthogonal weights would put a QR factorisation for each layer into every compile.
+        limit = self.scale * (3 / inputs) ** 0.5
+        kernel = self.param("kernel", _uniform, tuple(sorted((inputs, self.outputs))), limit)
+        bias = self.param("bias", nn.zeros, (self.outputs,), "float32")
+        kernel = kernel.T if inputs > self.outputs else kernel
+        return (_narrow_product(x, kernel) if 0 < inputs <= _NARROW else x @ kernel) + bias
 
 
 class MLP(nn.Module):
@@ -55,13 +73,11 @@ class MLP(nn.Module):
         if self.channels:
             if not any(jnp.ndim(leaf) == 3 for leaf in leaves):
                 raise InputError(f"channels={self.channels} needs [H, W, C] observations; these have none.")
-            leaves = [activate(_dense(self.channels)(_patches(x))) if x.ndim == 3 else x for x in leaves]
+            leaves = [activate(Linear(self.channels)(_patches(x))) if x.ndim == 3 else x for x in leaves]
         x = jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
         for width in self.hidden:
-            x = activate(_dense(width)(x))
-        # Stored [outputs, inputs]: on a CPU the gradient of a tall, narrow matrix is four times slower.
-        head = self.param("head", _initializer(self.scale, in_axis=-1), (self.outputs, x.size), "float32")
-        return x @ head.T + self.param("bias", nn.zeros, (self.outputs,), "float32")
+            x = activate(Linear(width)(x))
+        return Linear(self.outputs, self.scale)(x)
 
 
 class SoftmaxPolicy(nn.Module):
@@ -174,14 +190,17 @@ class _CheckedPolicy:
         return out
 
 
-@functools.cache
-def _initializer(scale: float = 1.0, in_axis: int = 0) -> Any:
-    # Orthogonal weights would put a QR factorisation for each layer into every compile.
-    return nn.initializers.variance_scaling(scale**2, "fan_in", "uniform", in_axis, ~in_axis)
+@jax.custom_jvp
+def _narrow_product(x: Array, kernel: Array) -> Array:
+    """`x @ kernel` written out, so that it fuses with the bias and activation. Derivatives are plain."""
+    return sum(x[..., i, None] * row for i, row in enumerate(kernel))  # type: ignore[return-value]
 
 
-def _dense(width: int) -> nn.Module:
-    return nn.Dense(width, kernel_init=_initializer())
+_narrow_product.defjvps(lambda dx, _, x, kernel: dx @ kernel, lambda dk, _, x, kernel: x @ dk)
+
+
+def _uniform(key: Array, shape: tuple[int, ...], limit: float) -> Array:
+    return jax.random.uniform(key, shape, jnp.float32, -limit, limit)
 
 
 def _patches(image: Array) -> Array:

@@ -1,6 +1,7 @@
 """Calling the loop's programs from the host, for one chunk of runs."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from pg_jax.algorithms.base import State, steps_taken
 from pg_jax.runs.experiment import Experiment
 from pg_jax.runs.groups import Group
 from pg_jax.runs.loop import (
+    MOST_INTERVALS,
     PROBING,
     Batching,
     Interval,
@@ -24,6 +26,9 @@ from pg_jax.runs.placement import Placement
 from pg_jax.runs.policies import packed, recipe
 from pg_jax.runs.results import Chunk, Values
 
+# Long enough to hide the host's work, and short enough for the progress bar and Ctrl-C.
+_CALL_SECONDS = 0.2
+
 
 class Driver:
     """Runs chunks of up to `size` runs of one group. Making it traces every program and compiles none."""
@@ -33,6 +38,7 @@ class Driver:
         self.loop = loop_of(group)
         self.batching = Batching(self.loop, group.stacked, placement.filled(size), placement)
         self.spans = experiment.spans(group)
+        self.pace = 1  # intervals in a call; it follows the clock, and changes no result
         self.init, self.advance = training_programs(self.batching)
         self.evaluate = None
         if experiment.eval_episodes:
@@ -55,6 +61,7 @@ class Flight:
         self.driver, self.points, self.seeds = driver, points, seeds
         self.rows: list[Values] = []
         self.is_ahead = False
+        self._fetched_at = time.perf_counter()
         batching, group = driver.batching, driver.group
         # A short chunk is filled up with copies of its last run, so that it needs no program of its own.
         lanes = np.minimum(np.arange(batching.size), len(seeds) - 1).reshape(batching.lead)
@@ -69,22 +76,37 @@ class Flight:
     def run(self, pause: Callable[[], bool] = lambda: False) -> Iterator[Values]:
         """Trains on to the end, and yields each new row.
 
-        An interval starts before the row of the last is fetched, so that the device never waits for the
-        host, and `state` then `is_ahead` of the row that is yielded. Where `pause()` is true it does not.
+        A call starts before the rows of the last are fetched, so that the device never waits for the host,
+        and `state` then `is_ahead` of the row that is yielded. Where `pause()` is true it does not.
         """
-        driver, waiting = self.driver, None
-        for interval_span in driver.spans[len(self.rows) :]:
-            self.state, interval = driver.advance(self._leaves, self.state, interval_span)
+        driver, waiting, started = self.driver, None, len(self.rows)
+        probed = driver.experiment.probes is not None
+        while started < len(driver.spans):
+            # Evaluating and probing need the state at every point.
+            spans = driver.spans[
+                started : started + (1 if probed or driver.evaluate or pause() else driver.pace)
+            ]
+            filled = np.zeros((MOST_INTERVALS, 3, 2), np.uint32)
+            filled[: len(spans)] = spans
+            self.state, reports = driver.advance(self._leaves, self.state, filled)
             score = driver.evaluate and driver.evaluate(self._leaves, self.state, self._seeds)
+            started += len(spans)
             if waiting:
-                self.is_ahead = True
-                yield self._log(*waiting)
-            waiting, self.is_ahead = (interval, score), False
-            if driver.experiment.probes is not None or pause():
-                yield self._log(*waiting)
+                yield from self._fetch(*waiting, is_latest=False)
+            waiting = reports, len(spans), score
+            if probed or pause() or started == len(driver.spans):
+                yield from self._fetch(*waiting, is_latest=True)
                 waiting = None
-        if waiting:
-            yield self._log(*waiting)
+
+    def _fetch(self, reports: Interval, count: int, score: Any, is_latest: bool) -> Iterator[Values]:
+        """The rows of one call."""
+        found = Interval(*map(self.by_run, reports))
+        now = time.perf_counter()
+        fitting = int(count * _CALL_SECONDS / (now - self._fetched_at))
+        self.driver.pace, self._fetched_at = max(1, min(fitting, 4 * count, MOST_INTERVALS)), now
+        for index in range(count):
+            self.is_ahead = not is_latest or index < count - 1
+            yield self._log(Interval(*(part[:, index] for part in found)), score)
 
     def chunk(self) -> Chunk:
         """The rows as [N, L] or [N, L, K], `diverged` [N], and the policies if they are to be saved."""
@@ -104,14 +126,14 @@ class Flight:
         return array[: len(self.seeds)] if self.driver.batching.lead else array[None]
 
     def _log(self, interval: Interval, score: Any) -> Values:
-        means, steps = self.by_run(interval.means).T.copy(), steps_taken(self.by_run(interval.steps))
+        means, steps = interval.means.T.copy(), steps_taken(interval.steps)
         row = dict(zip(self.driver.loop.metrics, means))
         if self.rows:
             # One update of whole episodes can pass several logging points, and then counts for each.
             last = self.rows[-1]
             passed = steps == last["steps_taken"]
             row = {name: np.where(passed, last[name], x) for name, x in row.items()} if passed.any() else row
-        row |= {"steps_taken": steps, "diverged": self.by_run(interval.diverged).copy()}
+        row |= {"steps_taken": steps, "diverged": interval.diverged.copy()}
         if score is not None:
             row["eval_return"] = self.by_run(score).copy()
         if self.driver.experiment.probes is not None:

@@ -1,7 +1,7 @@
 """The one training loop, as three programs that the host calls in turn: `init`, `advance` and `evaluate`.
 
-`advance` runs one logging interval, whose length is an argument. So the budget and the number of logging
-points change no program, and nothing that happens between intervals can change training.
+`advance` runs a few logging intervals, whose lengths are arguments. So the budget and the number of
+logging points change no program, and nothing that happens between calls can change training.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from jax import Array
 
 from pg_jax.algorithms.base import State
 from pg_jax.compiling import COMPILER_OPTIONS
+from pg_jax.packing import put
 from pg_jax.precision import float32
 from pg_jax.runs.groups import Group, Structure
 from pg_jax.runs.placement import Placement, cores, spec
@@ -25,13 +26,16 @@ from pg_jax.runs.placement import Placement, cores, spec
 # Folded into a seed's key. Training splits that key, which takes only the small numbers.
 EVALUATION, PROBING = 2**31, 2**31 + 1
 
+# In one call of `advance`.
+MOST_INTERVALS = 32
+
 _SEED = jax.ShapeDtypeStruct((), np.uint32)
-_SPAN = jax.ShapeDtypeStruct((3, 2), np.uint32)
+_SPANS = jax.ShapeDtypeStruct((MOST_INTERVALS, 3, 2), np.uint32)
 _CACHED = 128
 
 
 class Interval(NamedTuple):
-    """What `advance` reports for one run. `means` [M] follows `Loop.metrics`; `steps` is `State.steps`."""
+    """The report of one run's interval. `means` [M] follows `Loop.metrics`; `steps` is `State.steps`."""
 
     means: Array
     steps: Array
@@ -73,7 +77,18 @@ class Loop:
         algorithm, env = self.structure.tree.unflatten(leaves)
         return _strongly_typed(algorithm.step(state, env, progress))
 
-    def advance(self, leaves: list[Array], state: State, span: Array) -> tuple[State, Interval]:
+    def advance(self, leaves: list[Array], state: State, spans: Array) -> tuple[State, Interval]:
+        """The intervals `spans` [K, 3, 2], with a report [K, ...] of each. Rows of zeros only fill up."""
+
+        def one(index: Array, carry: tuple[State, Interval]) -> tuple[State, Interval]:
+            state, report = self._interval(leaves, carry[0], spans[index])
+            return state, put(carry[1], report, index)
+
+        means, steps = jnp.zeros((len(spans), len(self.metrics))), jnp.zeros((len(spans), 2), jnp.uint32)
+        reports = Interval(means, steps, jnp.zeros(len(spans), bool))
+        return jax.lax.fori_loop(0, jnp.sum(jnp.any(spans, axis=(1, 2))), one, (state, reports))
+
+    def _interval(self, leaves: list[Array], state: State, span: Array) -> tuple[State, Interval]:
         """The updates of one logging interval, with their metrics averaged."""
         algorithm, _ = self.structure.tree.unflatten(leaves)
         start, stop, total = span
@@ -162,9 +177,9 @@ def _loop(structure: Structure, code: str) -> Loop:
 
 @functools.lru_cache(_CACHED)
 def training_programs(batching: Batching) -> tuple[Program, Program]:
-    """`init(leaves, seeds)` and `advance(leaves, state, span)`, which uses up the state that it is given."""
+    """`init(leaves, seeds)` and `advance(leaves, state, spans)`, which uses up the state that it is given."""
     loop = batching.loop
-    advance = batching.program(loop.advance, (loop.state, True), (_SPAN, False), donate=1)
+    advance = batching.program(loop.advance, (loop.state, True), (_SPANS, False), donate=1)
     return batching.program(loop.init, (_SEED, True)), advance
 
 

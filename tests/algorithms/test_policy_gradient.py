@@ -91,7 +91,7 @@ def test_a_running_mean_is_applied_before_it_is_fitted():
 )
 def test_the_critic_is_the_least_that_the_estimator_reads(algorithm, outputs):
     critic = traced(algorithm, MDP)[0].memory.critic
-    assert (critic and critic.params["params"]["bias"].size) == outputs
+    assert (critic and critic.params["params"]["Linear_2"]["bias"].size) == outputs
 
 
 def test_the_normaliser_stands_still_during_an_update():
@@ -184,10 +184,10 @@ def test_a_convolution_is_the_one_that_flax_computes():
     image = jax.random.normal(jax.random.key(0), (6, 5, 2))
     network = pg.MLP(3, hidden=(), activation="relu", channels=4)
     params = network.init(jax.random.key(1), image)["params"]
-    first = {"kernel": params["Dense_0"]["kernel"].reshape(3, 3, 2, 4), "bias": params["Dense_0"]["bias"]}
+    first = {"kernel": params["Linear_0"]["kernel"].T.reshape(3, 3, 2, 4), "bias": params["Linear_0"]["bias"]}
     features = nn.relu(nn.Conv(4, (3, 3), padding="VALID").apply({"params": first}, image))
     np.testing.assert_allclose(
-        network.apply({"params": params}, image), params["head"] @ features.ravel(), atol=1e-5
+        network.apply({"params": params}, image), params["Linear_1"]["kernel"] @ features.ravel(), atol=1e-5
     )
 
 

@@ -16,7 +16,7 @@ def test_the_target_network_keeps_its_period():
 
     def step(state, _):
         after, _ = algorithm.step(state, CLOCK)
-        old, new = (s.memory.target_params["params"]["bias"] for s in (state, after))
+        old, new = (s.memory.target_params["params"]["Linear_0"]["bias"] for s in (state, after))
         return after, jnp.any(old != new)
 
     _, synced = jit(lambda: jax.lax.scan(step, algorithm.init(jax.random.key(0), CLOCK), length=501))()

@@ -20,7 +20,9 @@ def faults(algorithm, env):
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((3, *x.shape), x.dtype), (list(group.structure.leaves), one.state)
     )
-    chunk = jax.vmap(functools.partial(one.advance, span=loop.span(0, 2**20, 2**21)))
+    chunk = jax.vmap(
+        functools.partial(one.advance, spans=jax.numpy.asarray(loop.span(0, 2**20, 2**21)[None]))
+    )
     try:
         text = jax.export.export(jax.jit(chunk), platforms=("cuda", "tpu"))(*shapes).mlir_module()
     except (ValueError, NotImplementedError) as error:
