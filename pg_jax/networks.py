@@ -11,13 +11,12 @@ from jax import Array
 
 from pg_jax.checks import InputError
 from pg_jax.distributions import Categorical, Distribution, Gaussian
+from pg_jax.linear import Linear
 
 Policy = Callable[[Any, Any], Distribution]
 
 ACTION_MASK = "action_mask"
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "swish": jax.nn.swish}
-# Up to this many inputs, calling a matrix product costs more than its arithmetic.
-_NARROW = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,23 +30,6 @@ class Network:
 
     apply: Callable[[Any, Any], Any]
     init: Callable[[Array, Any], Any]
-
-
-class Linear(nn.Module):
-    """`nn.Dense`, with the kernel's longer axis last: on a CPU its gradient is then up to 4 times faster."""
-
-    outputs: int
-    scale: float = 1.0
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        inputs = x.shape[-1]
-        # Orthogonal weights would put a QR factorisation for each layer into every compile.
-        limit = self.scale * (3 / inputs) ** 0.5
-        kernel = self.param("kernel", _uniform, tuple(sorted((inputs, self.outputs))), limit)
-        bias = self.param("bias", nn.zeros, (self.outputs,), "float32")
-        kernel = kernel.T if inputs > self.outputs else kernel
-        return (_narrow_product(x, kernel) if 0 < inputs <= _NARROW else x @ kernel) + bias
 
 
 class MLP(nn.Module):
@@ -188,19 +170,6 @@ class _CheckedPolicy:
         if mask is not None and isinstance(out, Categorical):
             return Categorical(jnp.where(mask, out.logits, -jnp.inf))
         return out
-
-
-@jax.custom_jvp
-def _narrow_product(x: Array, kernel: Array) -> Array:
-    """`x @ kernel` written out, so that it fuses with the bias and activation. Derivatives are plain."""
-    return sum(x[..., i, None] * row for i, row in enumerate(kernel))  # type: ignore[return-value]
-
-
-_narrow_product.defjvps(lambda dx, _, x, kernel: dx @ kernel, lambda dk, _, x, kernel: x @ dk)
-
-
-def _uniform(key: Array, shape: tuple[int, ...], limit: float) -> Array:
-    return jax.random.uniform(key, shape, jnp.float32, -limit, limit)
 
 
 def _patches(image: Array) -> Array:

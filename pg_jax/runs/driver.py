@@ -27,7 +27,7 @@ from pg_jax.runs.policies import packed, recipe
 from pg_jax.runs.results import Chunk, Values
 
 # Long enough to hide the host's work, and short enough for the progress bar and Ctrl-C.
-_CALL_SECONDS = 0.2
+_CALL_SECONDS = 0.5
 
 
 class Driver:

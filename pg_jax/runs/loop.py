@@ -18,8 +18,8 @@ from jax import Array
 
 from pg_jax.algorithms.base import State
 from pg_jax.compiling import COMPILER_OPTIONS
-from pg_jax.packing import put
 from pg_jax.precision import float32
+from pg_jax.rollout import where
 from pg_jax.runs.groups import Group, Structure
 from pg_jax.runs.placement import Placement, cores, spec
 
@@ -64,10 +64,11 @@ class Loop:
         self.state = self.init.eval_shape(leaves, _SEED)
         step = self.step.trace(leaves, self.state, jax.ShapeDtypeStruct((), np.float32))
         self.metrics: list[str] = sorted(step.out_info[1])
-        # A rough working set: the state, and a few arrays like the largest that an update makes.
-        self.run_bytes = sum(map(_bytes, jax.tree.leaves(self.state))) + 4 * max(
-            _made_bytes(step.jaxpr.jaxpr)
-        )
+        # A rough working set: the state, and a few arrays like the largest that an update makes. Padded
+        # episodes keep many more of that size alive.
+        arrays = 4 if structure.tree.unflatten(leaves)[0].steps_per_update() else 16
+        largest = max(_made_bytes(step.jaxpr.jaxpr))
+        self.run_bytes = sum(map(_bytes, jax.tree.leaves(self.state))) + arrays * largest
 
     def _init(self, leaves: list[Array], seed: Array) -> State:
         algorithm, env = self.structure.tree.unflatten(leaves)
@@ -78,38 +79,31 @@ class Loop:
         return _strongly_typed(algorithm.step(state, env, progress))
 
     def advance(self, leaves: list[Array], state: State, spans: Array) -> tuple[State, Interval]:
-        """The intervals `spans` [K, 3, 2], with a report [K, ...] of each. Rows of zeros only fill up."""
+        """The intervals `spans` [K, 3, 2], with a report [K, ...] of each. Rows of zeros only fill up.
 
-        def one(index: Array, carry: tuple[State, Interval]) -> tuple[State, Interval]:
-            state, report = self._interval(leaves, carry[0], spans[index])
-            return state, put(carry[1], report, index)
-
-        means, steps = jnp.zeros((len(spans), len(self.metrics))), jnp.zeros((len(spans), 2), jnp.uint32)
-        reports = Interval(means, steps, jnp.zeros(len(spans), bool))
-        return jax.lax.fori_loop(0, jnp.sum(jnp.any(spans, axis=(1, 2))), one, (state, reports))
-
-    def _interval(self, leaves: list[Array], state: State, span: Array) -> tuple[State, Interval]:
-        """The updates of one logging interval, with their metrics averaged."""
+        It is one loop, so that runs of whole episodes wait for each other only at its end.
+        """
         algorithm, _ = self.structure.tree.unflatten(leaves)
-        start, stop, total = span
+        (start, _, total), stops = spans[0], spans[:, 1]
 
-        def update(carry: tuple[State, Array], done: Array) -> tuple[State, Array]:
-            state, metrics = self.step(leaves, carry[0], done / _as_float(total))
-            pairs = jnp.array([tuple(metrics[name]) for name in self.metrics], jnp.float32)
-            return state, carry[1] + pairs.reshape(-1, 2)
+        def ahead(done: Array) -> Array:
+            return (done[0] < stops[:, 0]) | ((done[0] == stops[:, 0]) & (done[1] < stops[:, 1]))
 
-        def is_short(carry: tuple[State, Array]) -> Array:
-            high, low = carry[0].steps
-            return (high < stop[0]) | ((high == stop[0]) & (low < stop[1]))
+        def update(carry: tuple[Array, State, Array, Array]) -> tuple[Array, State, Array, Array]:
+            done, state, sums, steps = carry
+            state, metrics = self.step(leaves, state, _as_float(done) / _as_float(total))
+            pairs = jnp.array([tuple(metrics[name]) for name in self.metrics], jnp.float32).reshape(-1, 2)
+            is_current = jnp.arange(len(spans)) == jnp.argmax(ahead(done))
+            sums, steps = where(is_current, sums + pairs, sums), where(ahead(done), state.steps[None], steps)
+            return done.at[1].add(1) if counts_updates else state.steps, state, sums, steps
 
-        carry = state, jnp.zeros((len(self.metrics), 2), jnp.float32)
-        if algorithm.steps_per_update():
-            state, sums = jax.lax.fori_loop(start[1], stop[1], lambda i, c: update(c, jnp.float32(i)), carry)
-        else:
-            state, sums = jax.lax.while_loop(is_short, lambda c: update(c, _as_float(c[0].steps)), carry)
-        means = jnp.where(sums[:, 1] > 0, sums[:, 0] / sums[:, 1], jnp.nan)
+        counts_updates = algorithm.steps_per_update() is not None
+        sums, steps = jnp.zeros((len(spans), len(self.metrics), 2)), jnp.tile(state.steps, (len(spans), 1))
+        carry = start if counts_updates else state.steps, state, sums, steps
+        _, state, sums, steps = jax.lax.while_loop(lambda carry: jnp.any(ahead(carry[0])), update, carry)
+        means = jnp.where(sums[..., 1] > 0, sums[..., 0] / sums[..., 1], jnp.nan)
         params = jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, jax.tree.leaves(state.agent.params))])
-        return state, Interval(means, state.steps, ~jnp.all(jnp.isfinite(params)))
+        return state, Interval(means, steps, jnp.full(len(spans), ~jnp.all(jnp.isfinite(params))))
 
     def evaluate(self, episodes: int, greedy: bool, leaves: list[Array], state: State, seed: Array) -> Array:
         """The mean return of fresh episodes, which depend on the seed and the steps taken alone."""

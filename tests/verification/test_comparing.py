@@ -14,7 +14,7 @@ def test_exact_rows_are_those_of_verify():
     table = pg.compare(
         ["reward_to_go", gae, functools.partial(gae, lam=0.5), gae], MDP, batch_size=2, critic="wrong"
     )
-    assert [row.estimator for row in table] == ["reward_to_go", "gae", "gae(lam=0.5)", "gae #4"]
+    assert [row.estimator for row in table] == ["reward_to_go", "gae", "gae(lam=0.5)", "gae #2"]
     report, row = pg.verify(gae, MDP, batch_size=2, critic="wrong"), table["gae"]
     assert (row.method, row.variance_interval, row.bias_interval) == ("enumeration", None, None)
     assert (row.relative_bias, row.variance) == pytest.approx((report.relative_bias, report.variance))
