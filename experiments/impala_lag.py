@@ -10,19 +10,15 @@ def uncorrected(batch):
     return pg.estimators.vtrace(batch.replace(behaviour_log_prob=batch.log_prob))
 
 
-grid = {"estimator": [pg.estimators.vtrace, uncorrected], "lag": [1, 8, 64]}
+grid = {"anneal": [False, True], "estimator": [pg.estimators.vtrace, uncorrected], "lag": [4, 32]}
 results = pg.sweep(
-    pg.preset("impala", "CartPole-v1"),
-    "CartPole-v1",
-    steps=1e6,
-    seeds=16,
-    grid=grid,
-    eval_episodes=16,
-    log_points=10,
+    pg.impala(), "CartPole-v1", steps=1e6, seeds=16, grid=grid, eval_episodes=16, log_points=20
 )
 print(pg.stats.summary(results)[["median", "median_low", "median_high"]])
-final = pg.stats.final(results.sel(lag=64))
-print(pg.stats.probability_of_improvement(final.isel(estimator=0), final.isel(estimator=1)))
-figure, (ax,) = panels(1)
-pg.plots.sensitivity(results, "lag", statistic="median", ax=ax)
+final = pg.stats.final(results.sel(lag=32))
+print(pg.stats.probability_of_improvement(*(final.isel(estimator=i, drop=True) for i in (0, 1))).to_pandas())
+figure, axes = panels(2)
+for ax, anneal, title in zip(axes, (False, True), ("Constant learning rate", "Annealed")):
+    pg.plots.curves(results.sel(anneal=anneal), statistic="iqm", ax=ax)
+    ax.set_title(title)
 save(figure, "impala-lag")

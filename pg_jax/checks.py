@@ -42,7 +42,8 @@ def choice(kind: str, name: Any, known: Iterable[str]) -> str:
     by_spelling = {_plain(entry): entry for entry in known}
     if _plain(name) in by_spelling:
         return by_spelling[_plain(name)]
-    nearest = difflib.get_close_matches(_plain(name), by_spelling, n=1, cutoff=0.5)
+    nearest = [entry for entry in by_spelling if entry.endswith(f".{_plain(name)}")]
+    nearest = nearest or difflib.get_close_matches(_plain(name), by_spelling, n=1, cutoff=0.5)
     hint = f" Did you mean {by_spelling[nearest[0]]!r}?" if nearest else ""
     raise InputError(f"Unknown {kind} {name!r}.{hint} Known: {', '.join(by_spelling.values()) or 'none'}.")
 

@@ -12,6 +12,7 @@ from flax import struct
 
 from pg_jax import checks
 from pg_jax.checks import InputError
+from pg_jax.distributions import Distribution
 
 
 class Configured(struct.PyTreeNode):
@@ -37,6 +38,11 @@ class Configured(struct.PyTreeNode):
                 f"{self.name} needs the value of a traced array, as `if`, float() and NumPy do. The batch "
                 "and float settings are traced: use jnp and jnp.where, or make the setting an int or a bool."
             ) from error
+        except (KeyError, AttributeError) as error:
+            hint = _hint(error, kwargs.get("batch", args[0] if args else None))
+            if hint is None:
+                raise
+            raise InputError(f"{self.name} does not fit here: {hint}") from error
         except InputError as error:
             if str(error).startswith(f"{self.name} "):
                 raise
@@ -69,6 +75,21 @@ def configure(function: Any, **settings: Any) -> Configured:
         name: tuple(v) if isinstance(v, list) else v for name, v in current.items() if name not in leaves
     }
     return Configured(leaves, function, tuple(sorted(static.items())))
+
+
+def _hint(error: KeyError | AttributeError, batch: Any) -> str | None:
+    """What it most likely means that an estimator missed a part of the batch."""
+    if isinstance(error, KeyError) and hasattr(batch, "critic"):
+        return (
+            f"it looks up {error}. If that is in batch.critic, which holds {sorted(batch.critic)}, pass the "
+            "critic that returns it, as critic=pg.Critic(...)."
+        )
+    if isinstance(error, AttributeError) and isinstance(error.obj, Distribution):
+        return (
+            f"the policy is a {type(error.obj).__name__}, which has no {error.name}. Tables and the battery "
+            "of verify have discrete actions; pg.LQG() has continuous ones."
+        )
+    return None
 
 
 def _keywords(function: Callable[..., Any]) -> tuple[list[tuple[str, Any]], list[str], bool]:

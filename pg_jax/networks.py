@@ -101,6 +101,11 @@ class GaussianPolicy(nn.Module):
 
 def table_policy(params: Array, obs: Array) -> Categorical:
     """Softmax of the row of `params` [S, A] that a one-hot `obs` [S] picks; linear on other observations."""
+    if jnp.ndim(params) != 2 or len(params) != jnp.size(obs):
+        raise InputError(
+            f"table_policy needs a table [S, A] with a row for each observed number. Observations have shape "
+            f"{jnp.shape(obs)}, but the table has {jnp.shape(params)}."
+        )
     return Categorical(jnp.ravel(obs) @ params)
 
 
@@ -155,7 +160,14 @@ class _CheckedPolicy:
 
     def __call__(self, params: Any, obs: Any) -> Distribution:
         has_apply = isinstance(self.policy, nn.Module | Network)
-        out = self.policy.apply(params, obs) if has_apply else self.policy(params, obs)
+        try:
+            out = self.policy.apply(params, obs) if has_apply else self.policy(params, obs)
+        except TypeError as error:
+            error.add_note(
+                f"The policy is traced, so it must use jnp, not NumPy. It got one observation of shape "
+                f"{jax.tree.map(jnp.shape, obs)}; states and Discrete observations are one-hot by default."
+            )
+            raise
         if isinstance(out, Array) and out.ndim == 1:
             out = Categorical(out)
         if not isinstance(out, Distribution):

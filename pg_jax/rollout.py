@@ -160,7 +160,10 @@ def episode_limit(env: Env, limit: int | None) -> int:
     """The most steps that a whole episode can take."""
     limits = [steps for steps in (env.horizon, limit) if steps is not None]
     if not limits:
-        raise InputError(f"Whole episodes need a time limit, and {env.name} has none. Give it a horizon.")
+        raise InputError(
+            f"Whole episodes need a time limit, and {env.name} has none. Give it one, as in "
+            "mdp.replace(horizon=100), or cut the episodes of pg.reinforce with num_steps."
+        )
     return min(limits)
 
 

@@ -36,6 +36,8 @@ def test_weights_mean_the_average_over_episodes_of_weighted_scores(batch):
         (lambda b: None, "returned nothing"),
         (lambda b: (b.reward, b.reward), "returned a tuple"),
         (lambda b: pg.Credit(mean_weights=b.reward), "needs continuous actions"),
+        (lambda b: b.critic["slope"], "pass the critic that returns it"),
+        (lambda b: b.distribution.mean, "pg.LQG.. has continuous ones"),
         (pg.estimators.q_value, "q_value does not fit here: batch.q_values needs a critic"),
         (pg.gradient_estimator(lambda batch, policy, params: params[0]), "but the parameters have"),
     ],

@@ -68,6 +68,8 @@ def read_network(name: str, value: Any) -> Any:
     """A network that can make its own parameters, or None for the built-in one."""
     if is_none(value):
         return None
+    if isinstance(value, type):
+        raise InputError(f"{name} must be an instance, but is the class itself. Write {value.__name__}().")
     if not isinstance(value, nn.Module | Network):
         raise InputError(
             f"{name} must be a linen module or pg.Network(apply, init), since training has to make its "

@@ -42,7 +42,7 @@ class Compare:
     steps: Number = None
     """Environment steps of each run. By default 20,000 on Catch, and else 100,000."""
     critic: Name = None
-    """The critic of the table: exact (the default, where there is one), zero, wrong or fitted."""
+    """The critic of the table: exact (the default, if there is one), zero, wrong, fitted or file.py:name."""
     set: Pairs = dataclasses.field(default_factory=list)
     """Settings on top of the preset, such as gamma=0.9, hidden=64x64 or env.gravity=9."""
     out: Path = None
@@ -62,7 +62,7 @@ class Verify:
     env: Name = None
     """A gymnax environment, or file.py:name. By default a battery of awkward MDPs."""
     critic: Name = None
-    """any (the default: all of the others), zero, exact or wrong."""
+    """any (the default: all of the others), zero, exact, wrong, or your own as file.py:name."""
     time_limit: Name = None
     """terminal (the default), where the time limit is the end, or bootstrap."""
     gamma: Number = None

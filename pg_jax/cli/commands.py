@@ -53,6 +53,7 @@ def _verify(command: Verify) -> int:
             "off_policy",
         )
         options = {name: getattr(command, name) for name in names}
+        options["critic"] = command.critic and reading.from_file(command.critic)
         report = pg.verify(estimator, command.env and reading.environment(command.env), **options)
     print(json.dumps(report.to_dict(), indent=2) if command.json else report)
     return _VERDICTS[report.verdict]
@@ -72,7 +73,11 @@ def _compare(command: Compare) -> int:
     steps, seeds = checks.count("steps", command.steps or usual), reading.seeds(command.seeds)
 
     shared = {name: getattr(algorithm, name) for name in ("gamma", "time_limit", "discount_steps")}
-    comparison = pg.compare(by_label, env, batch_size=algorithm.num_envs, critic=command.critic, **shared)
+    has_own_critic = algorithm.critic is not None and not isinstance(algorithm.critic.network, str)
+    critic = (
+        reading.from_file(command.critic) if command.critic else algorithm.critic if has_own_critic else None
+    )
+    comparison = pg.compare(by_label, env, batch_size=algorithm.num_envs, critic=critic, **shared)
     print(comparison)
     print(
         "That is at a linear policy with random parameters. In training, a critic has to be learned.\n",
@@ -169,7 +174,10 @@ def _print_scores(results: Any, metric: str | None = None) -> None:
     scores = pg.stats.scores(results, metric)
     table, left_out = final_table(scores, _MOST_ROWS)
     heading = f"{results.attrs['algorithm']} on {results.attrs['env']}: {scores.name}"
-    print(f"{heading} after {int(results['step'][-1]):,} steps, with 95% intervals over seeds\n")
+    taken = results["steps_taken"].isel(step=-1)
+    taken = taken.where(results.get("finished", True))
+    steps = " to ".join(dict.fromkeys(f"{float(end):,.0f}" for end in (taken.min(), taken.max())))
+    print(f"{heading} after {steps} steps, with 95% intervals over seeds\n")
     widths = [max(map(len, column)) for column in zip(*table)]
     print(*("  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in table), sep="\n")
     if left_out:

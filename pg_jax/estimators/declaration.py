@@ -64,15 +64,18 @@ def as_estimator(estimator: Any) -> Configured:
     return configure(estimator)
 
 
+def several(estimators: Any) -> list[Any]:
+    """One estimator, or an iterable of them, as a list."""
+    is_one = isinstance(estimators, str) or not hasattr(estimators, "__iter__")
+    return [estimators] if is_one else list(estimators)
+
+
 def labelled(estimators: Any) -> dict[str, Configured]:
     """One estimator, several, or a dictionary of them, by label."""
     if isinstance(estimators, Mapping):
         found = {str(label): as_estimator(each) for label, each in estimators.items()}
     else:
-        several = (
-            [estimators] if isinstance(estimators, str) or not hasattr(estimators, "__iter__") else estimators
-        )
-        listed = [as_estimator(each) for each in several]
+        listed = [as_estimator(each) for each in several(estimators)]
         found = dict(zip(distinct_labels(listed), listed))
     if not found:
         raise InputError("This needs at least one estimator.")

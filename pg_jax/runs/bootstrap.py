@@ -15,6 +15,8 @@ STATISTICS = ("mean", "median", "iqm")
 _BLOCK = 2**22
 # Stands in for infinity, which a weight of zero would turn into NaN.
 _HUGE = 1e300
+# With fewer values than this, resamples are too alike: those of two values cover the mean half of the time.
+_FEW = 8
 
 
 def interval(values: np.ndarray, statistic: str, confidence: float, resamples: int) -> np.ndarray:
@@ -31,6 +33,8 @@ def interval(values: np.ndarray, statistic: str, confidence: float, resamples: i
             known = ordered[some, :count]
             again = np.hstack([known @ _weights(drawn, statistic).T for drawn in _draws(count, resamples)])
             result[1:, some] = np.quantile(again, _tails(count, confidence), axis=1)
+        if count < _FEW:
+            result[1:, curves] = _at_least_students(result[:, curves], ordered[curves, :count], confidence)
     return np.where(np.abs(result) > _HUGE * 1e-20, np.copysign(np.inf, result), result)
 
 
@@ -59,6 +63,19 @@ def improvement(a: np.ndarray, b: np.ndarray, paired: bool, confidence: float, r
     draws = zip(_draws(len(a), resamples, widest), _draws(len(b), resamples, widest, stream=int(not paired)))
     again = np.concatenate([share(*times) for times in draws])
     return np.array([estimate, *np.quantile(again, _tails(count, confidence))])
+
+
+def _at_least_students(found: np.ndarray, values: np.ndarray, confidence: float) -> np.ndarray:
+    """(low, high) of `found` [3, C], widened to Student's interval for `values` [C, N] about the estimate."""
+    from scipy import special
+
+    count, (estimate, low, high) = values.shape[1], found
+    with np.errstate(over="ignore"):
+        margin = (
+            special.stdtrit(count - 1, (1 + confidence) / 2) * values.std(axis=1, ddof=1) / math.sqrt(count)
+        )
+    margin = np.where(np.abs(values).max(axis=1) < _HUGE, margin, 0)
+    return np.stack([np.minimum(low, estimate - margin), np.maximum(high, estimate + margin)])
 
 
 def _draws(count: int, resamples: int, widest: int = 0, stream: int = 0) -> Iterator[np.ndarray]:

@@ -186,7 +186,7 @@ def _label(ax: Axes, x: str, y: str, note: str) -> None:
 def _legend(ax: Axes, lines: list[Any], names: list[str]) -> None:
     if not any(names):
         return
-    is_large = len(names) > 6 or max(map(len, names)) > 36
+    is_large = len(names) > 5 or max(map(len, names)) > 36
     place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17)} if is_large else {}
     columns = 2 if is_large and max(map(len, names)) < 42 else 1
     # Text is measured as the legend is made, so a label with $ in it is put in only afterwards.

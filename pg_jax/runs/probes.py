@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -24,10 +25,11 @@ from pg_jax.critics import named_outputs, prediction
 from pg_jax.distributions import Distribution
 from pg_jax.envs import Env
 from pg_jax.estimators import labelled
+from pg_jax.estimators.declaration import several
 from pg_jax.exact.mdp import TabularMDP
 from pg_jax.exact.tabulation import tabulate
 from pg_jax.networks import Policy
-from pg_jax.runs.fingerprints import describe
+from pg_jax.runs.fingerprints import describe, digest
 from pg_jax.sampling import to_batch
 from pg_jax.surrogate import estimate, fields_read
 
@@ -49,34 +51,49 @@ class Probe:
     - `probe_cosine` [K]: between the mean of the estimates and the exact gradient.
 
     Args:
-        estimators: Functions or names, or a dictionary of them by label.
+        estimators: Functions or names, or a dictionary of them by label. The function that the run trains
+            with gets the run's settings, such as a grid's, unless it comes with settings of its own.
         episodes: How many to draw at each point. They are streamed, so memory does not grow with them.
         batch_size: Episodes in one estimate.
     """
 
     def __init__(self, estimators: Any, *, episodes: int = 256, batch_size: int = 8) -> None:
+        if not isinstance(estimators, Mapping):
+            estimators = several(estimators)
         self.estimators = labelled(estimators)
         self.labels = list(self.estimators)
+        given = estimators.values() if isinstance(estimators, Mapping) else estimators
+        is_set = [isinstance(each, Configured | functools.partial) for each in given]
+        self._bare = [label for label, has_settings in zip(self.labels, is_set) if not has_settings]
         self.batch_size = checks.count("batch_size", batch_size)
         self.batches = -(-checks.count("episodes", episodes, 2 * self.batch_size) // self.batch_size)
         self._tables: dict[Any, TabularMDP | None] = {}
         self._tabulating = threading.Lock()
+        # A static argument of the programs, so that they are traced again once a helper has been edited.
+        self._code = ""
 
     def describe(self) -> Any:
         """What makes this probe the same as another, as JSON."""
         return describe(
-            {"estimators": self.estimators, "batches": self.batches, "batch_size": self.batch_size}
+            {
+                "estimators": self.estimators,
+                "bare": self._bare,
+                "batches": self.batches,
+                "batch_size": self.batch_size,
+            }
         )
 
     def prepare(self, algorithm: Algorithm, env: Env) -> None:
         """Refuses what cannot be probed, before anything compiles."""
         if not isinstance(algorithm, PolicyGradient):
             raise InputError(f"Probes measure policy gradients, and {algorithm.name} has none.")
-        _check(algorithm, env, self.estimators, self.batch_size)
+        self._code = digest(self.describe())
+        check = functools.partial(_check, size=self.batch_size, code=self._code)
+        jax.eval_shape(check, algorithm, env, self._for_run(algorithm))
 
     def __call__(self, algorithm: PolicyGradient, env: Env, state: State, key: Array) -> dict[str, Any]:
-        estimators = list(self.estimators.values())
-        moments = _moments(algorithm, env, state, key, estimators, self.batches, self.batch_size)
+        estimators = list(self._for_run(algorithm).values())
+        moments = _moments(algorithm, env, state, key, estimators, self.batches, self.batch_size, self._code)
         mean, variance = (np.asarray(x, np.float64) for x in moments)
         # The mean of n estimates has a variance of its own, which is no signal.
         signal = np.maximum(np.sum(mean**2, axis=1) - variance / self.batches, 0)
@@ -92,6 +109,17 @@ class Probe:
             "exact_gradient_norm": norm,
             "probe_error": np.sum((mean - gradient) ** 2, axis=1) + variance * (1 - 1 / self.batches),
             "probe_cosine": _ratio(mean @ gradient, np.linalg.norm(mean, axis=1) * norm),
+        }
+
+    def _for_run(self, algorithm: PolicyGradient) -> dict[str, Configured]:
+        """The estimators, with the run's settings in the one that is its own and was given none."""
+        own = algorithm.estimator
+        trained = inspect.unwrap(own.function)
+        return {
+            label: each.replace(leaves=own.leaves, static=own.static)
+            if label in self._bare and each.function in (own.function, trained)
+            else each
+            for label, each in self.estimators.items()
         }
 
     def _table(self, algorithm: PolicyGradient, env: Env) -> TabularMDP | None:
@@ -134,8 +162,10 @@ def _fresh_batch(algorithm: PolicyGradient, env: Env, state: State, key: Array, 
     )
 
 
-@functools.partial(jit, static_argnames="size")
-def _traced_check(algorithm: PolicyGradient, env: Env, estimators: dict[str, Configured], size: int) -> None:
+@functools.partial(jit, static_argnames=("size", "code"))
+def _check(
+    algorithm: PolicyGradient, env: Env, estimators: dict[str, Configured], size: int, code: str
+) -> None:
     key = jax.random.key(0)
     state = algorithm.init(key, env)
     batch, policy = _fresh_batch(algorithm, env, state, key, size), algorithm.policy_function(env)
@@ -150,11 +180,7 @@ def _traced_check(algorithm: PolicyGradient, env: Env, estimators: dict[str, Con
             )
 
 
-def _check(algorithm: PolicyGradient, env: Env, estimators: dict[str, Configured], size: int) -> None:
-    jax.eval_shape(functools.partial(_traced_check, size=size), algorithm, env, estimators)
-
-
-@functools.partial(jit, static_argnames="size")
+@functools.partial(jit, static_argnames=("size", "code"))
 def _moments(
     algorithm: PolicyGradient,
     env: Env,
@@ -163,6 +189,7 @@ def _moments(
     estimators: list[Configured],
     count: int,
     size: int,
+    code: str,
 ) -> tuple[Array, Array]:
     """The mean [K, P] and the trace variance [K] of `count` estimates, by Welford's update."""
     policy, params = algorithm.policy_function(env), state.agent.params

@@ -87,7 +87,7 @@ class Comparison:
 
     def _parts(self) -> tuple[str, layout.Table, list[str]]:
         heading = (
-            f"{self.env}, gamma {self.gamma:g}, batches of {self.batch_size} episodes, {self.critic} critic, "
+            f"{self.env}, gamma {self.gamma:g}, B = {self.batch_size}, {self.critic} critic, "
             f'time_limit="{self.time_limit}"'
         )
         table = [["estimator", "relative bias", "variance", "mean squared error", "time", "method"]]

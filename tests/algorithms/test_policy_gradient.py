@@ -215,6 +215,7 @@ def branches(batch, *, lam=0.5):
         (lambda: pg.q_learning(), "Pendulum-v1", "q_learning .* continuous"),
         (lambda: pg.ppo(gamma=1.5), MDP, r"gamma must be in \[0, 1\]"),
         (lambda: pg.ppo(learning_rat=1), MDP, "Did you mean 'learning_rate'"),
+        (lambda: pg.ppo(lam=1), MDP, "Did you mean 'estimator.lam'"),
         (lambda: pg.ppo(minibatches=7), MDP, "does not divide"),
         (lambda: pg.ppo(optimizer=optax.sgd(0.1), learning_rate=0.1), MDP, "has no effect"),
         (lambda: pg.ppo(policy=pg.table_policy), MDP, "pg.Network"),

@@ -49,3 +49,14 @@ def test_a_sweep_probes_each_run_and_has_no_exact_figures_without_a_table():
 def test_what_cannot_be_probed_is_refused(algorithm, estimator, message):
     with pytest.raises(pg.InputError, match=message):
         pg.train(algorithm, MDP, steps=1000, probes=pg.Probe(estimator))
+
+
+def test_the_runs_own_estimator_follows_the_grid_unless_it_is_pinned():
+    def scaled(batch, *, by=1.0):
+        return by * pg.estimators.reward_to_go(batch)
+
+    probe = pg.Probe({"own": scaled, "pinned": pg.configure(scaled, by=1.0)}, episodes=16)
+    algorithm = ALGORITHM.with_settings({"estimator": scaled})
+    results = pg.sweep(algorithm, MDP, steps=8, seeds=1, grid={"estimator.by": [1, 8]}, probes=probe)
+    ratio = results.probe_variance.sel(probe="own") / results.probe_variance.sel(probe="pinned")
+    np.testing.assert_allclose(ratio.squeeze(), [1, 64], rtol=1e-6)

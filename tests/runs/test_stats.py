@@ -38,7 +38,7 @@ def coverage(found, truth):
     return float(((found["low"] <= truth) & (truth <= found["high"])).mean())
 
 
-@pytest.mark.parametrize("seeds", [10, 64])
+@pytest.mark.parametrize("seeds", [2, 3, 5, 10, 64])
 @pytest.mark.parametrize("statistic", ORACLES)
 def test_intervals_cover_the_truth(statistic, seeds):
     # 2,000 trials give a standard error of 0.005. The bounds allow two points for the bootstrap's own error.
