@@ -3,12 +3,11 @@
 A run's score is the mean return of 128 fresh episodes after training: with its likeliest actions, and with
 sampled ones, which is how Rejax evaluates and what PureJaxRL's training returns show.
 
-    python experiments/scores.py [ALGORITHM or ENVIRONMENT ...]
+    python experiments/scores.py [ALGORITHM] [ENVIRONMENT]
 """
 
 import sys
 import tempfile
-import time
 
 import numpy as np
 from timing import table
@@ -36,11 +35,9 @@ RUNS = [
 
 def score(algorithm, env, steps, seeds):
     with tempfile.TemporaryDirectory() as out:
-        start = time.perf_counter()
         results = pg.sweep(
             pg.preset(algorithm, env), env, steps=steps, seeds=seeds, out=out, save_policies=True
         )
-        elapsed = time.perf_counter() - start
         policies = [pg.load_policy(out, seed=seed) for seed in range(seeds)]
     greedy, sampled = (
         [policy.evaluate(EPISODES, seed=seed, greedy=greedy) for seed, policy in enumerate(policies)]
@@ -49,7 +46,7 @@ def score(algorithm, env, steps, seeds):
     low, middle, high = np.percentile(greedy, [25, 50, 75])
     first = float(results.episode_return.dropna("step").isel(step=0).median())
     figures = f"{middle:.1f} ({low:.1f} to {high:.1f})", f"{np.median(sampled):.1f}", f"{first:.1f}"
-    return [algorithm, env, f"{steps:,}", seeds, *figures, f"{elapsed:.0f}"]
+    return [algorithm, env, f"{steps:,}", seeds, *figures]
 
 
 if __name__ == "__main__":
@@ -61,6 +58,5 @@ if __name__ == "__main__":
         "Median (quartiles)",
         "Sampled",
         "At the start",
-        "Seconds",
     ]
-    table(header, (score(*run) for run in RUNS if len(sys.argv) == 1 or set(sys.argv[1:]) & set(run)))
+    table(header, (score(*run) for run in RUNS if set(sys.argv[1:]) <= set(run)))

@@ -37,6 +37,6 @@ learners = [
 corridor = together(learners, pg.exact.short_corridor(horizon=500), 200_000, 20)
 pg.plots.curves(corridor, statistic="median", ax=right)
 print(pg.stats.summary(corridor)[["median", "median_low", "median_high"]])
-left.set_title("CartPole-v1")
-right.set_title("Short corridor")
+left.set_xlabel("steps of CartPole-v1")
+right.set_xlabel("steps of the short corridor")
 save(figure, "value-based")

@@ -25,5 +25,7 @@ for name in NAMES:
     ax.loglog(HORIZONS, [table[name].variance for table in tables], "o-", label=name, markersize=3)
     print(f"{name}: {tables[-1][name].variance:.4g} by {tables[-1][name].method}")
 ax.set(xlabel="horizon", ylabel="variance of one episode's estimate")
+ax.minorticks_off()
+ax.set_xticks(HORIZONS, map(str, HORIZONS))
 ax.legend(frameon=False, fontsize=8)
 save(figure, "variance-by-horizon")

@@ -26,7 +26,7 @@ _TUNED: dict[tuple[str, str], Settings] = {
     ("a2c", "MinAtar"): {**_MINATAR, "num_steps": 8, "learning_rate": 1e-3},
     ("ppo", "CartPole-v1"): {"learning_rate": 3e-3, **_RAW},
     ("ppo", "Acrobot-v1"): {"learning_rate": 4e-3, "estimator.lam": 0.8},
-    ("ppo", "Pendulum-v1"): {"gamma": 0.95, "learning_rate": 2e-3},
+    ("ppo", "Pendulum-v1"): {"gamma": 0.97, "learning_rate": 2e-3, "entropy_bonus": 0.01},
     ("ppo", "MountainCar-v0"): {
         "learning_rate": 4e-3,
         "num_steps": 16,
