@@ -15,7 +15,7 @@ from timing import in_turns, on_every_core, ratios, spread, table
 
 import pg_jax as pg
 
-SEEDS, REPEATS = 32, 3
+SEEDS, REPEATS = 16, 3
 ALGORITHM = pg.reinforce()
 ENV, ENV_PARAMS = gymnax.make("CartPole-v1")
 

@@ -13,6 +13,9 @@ COMPILER_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
 }
+# For the training loop on a CPU. Its hundreds of small kernels then compile in 60% of the time, and run
+# between 2% faster and 8% slower.
+CPU_LOOP_OPTIONS = COMPILER_OPTIONS | {"xla_backend_optimization_level": 1}
 
 with jax.core.eval_context():
     _UNTRACED = find_top_trace(())

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from pg_jax.algorithms.base import State
-from pg_jax.compiling import COMPILER_OPTIONS
+from pg_jax.compiling import COMPILER_OPTIONS, CPU_LOOP_OPTIONS
 from pg_jax.precision import float32
 from pg_jax.rollout import where
 from pg_jax.runs.groups import Group, Structure
@@ -191,7 +191,9 @@ def compile_all(programs: Sequence[Program]) -> None:
 
     def compile_one(program: Program, lowered: Any) -> None:
         with float32():
-            program.compiled = lowered.compile(COMPILER_OPTIONS)
+            program.compiled = lowered.compile(
+                CPU_LOOP_OPTIONS if program.platform == "cpu" else COMPILER_OPTIONS
+            )
 
     pool = ThreadPoolExecutor(cores())
     try:
