@@ -15,7 +15,7 @@ COMPILER_OPTIONS: dict[str, Any] = {
 }
 # For the training loop on a CPU. Its hundreds of small kernels then compile in 60% of the time, and run
 # between 2% faster and 8% slower.
-CPU_LOOP_OPTIONS = COMPILER_OPTIONS | {"xla_backend_optimization_level": 1}
+QUICK_CPU_OPTIONS = COMPILER_OPTIONS | {"xla_backend_optimization_level": 1}
 
 with jax.core.eval_context():
     _UNTRACED = find_top_trace(())

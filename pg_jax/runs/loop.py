@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from pg_jax.algorithms.base import State
-from pg_jax.compiling import COMPILER_OPTIONS, CPU_LOOP_OPTIONS
+from pg_jax.compiling import COMPILER_OPTIONS, QUICK_CPU_OPTIONS
 from pg_jax.precision import float32
 from pg_jax.rollout import where
 from pg_jax.runs.groups import Group, Structure
@@ -116,7 +116,7 @@ class Program:
     """A function over a chunk of runs: traced when it is made, and compiled by `compile_all`."""
 
     traced: Any
-    platform: str
+    options: dict[str, Any]
     compiled: Any = None
 
     def __call__(self, *args: Any) -> Any:
@@ -156,7 +156,10 @@ class Batching:
             )
 
         jitted = jax.jit(function, donate_argnums=donate, out_shardings=self.placement.sharding(True))
-        return Program(jitted.trace(*jax.tree.map(chunked, stacked, shapes)), self.placement.platform)
+        # Only a single run's `advance`, the one that donates, is small enough to optimise in full quickly.
+        is_quick = self.placement.platform == "cpu" and (self.lead or not donate)
+        traced = jitted.trace(*jax.tree.map(chunked, stacked, shapes))
+        return Program(traced, QUICK_CPU_OPTIONS if is_quick else COMPILER_OPTIONS)
 
 
 def loop_of(group: Group) -> Loop:
@@ -191,9 +194,7 @@ def compile_all(programs: Sequence[Program]) -> None:
 
     def compile_one(program: Program, lowered: Any) -> None:
         with float32():
-            program.compiled = lowered.compile(
-                CPU_LOOP_OPTIONS if program.platform == "cpu" else COMPILER_OPTIONS
-            )
+            program.compiled = lowered.compile(program.options)
 
     pool = ThreadPoolExecutor(cores())
     try:
