@@ -37,9 +37,9 @@ _CACHED = 128
 class Interval(NamedTuple):
     """The report of one run's interval. `means` [M] follows `Loop.metrics`; `steps` is `State.steps`."""
 
-    means: Array
-    steps: Array
-    diverged: Array
+    means: Any
+    steps: Any
+    diverged: Any
 
 
 def key_of(seed: Any, *streams: Any) -> Array:
