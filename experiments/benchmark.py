@@ -24,6 +24,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import gymnax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnax.wrappers import LegacyStepAPIWrapper
 from timing import in_turns, on_every_core, ratios, seconds, spread, table
 
@@ -127,10 +128,14 @@ def first_run(contender, work):
     return cold - warm, (on_device or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024) / 1e9
 
 
-def first_runs(name):
+def first_runs(name, repeats):
     command = [sys.executable, __file__, name, "--first-run"]
-    found = [json.loads(subprocess.check_output([*command, who])) for who in ("ours", "rejax")]
-    return [name, *(f"{x[0]:.1f}" for x in found), *(f"{x[1]:.2f}" for x in found)]
+    turns = [
+        [json.loads(subprocess.check_output([*command, who])) for who in ("ours", "rejax")]
+        for _ in range(repeats)
+    ]
+    compiles, memories = np.transpose(turns)
+    return [name, *(spread(x, digits=1) for x in compiles), *(f"{max(x):.2f}" for x in memories)]
 
 
 def race(name, work, repeats, peak, leads):
@@ -165,7 +170,7 @@ def main():
 
     if options.only != "speeds":
         header = ["Workload", "Compile, s: pg_jax", "Rejax", "Peak memory, GB: pg_jax", "Rejax"]
-        table(header, map(first_runs, works))
+        table(header, (first_runs(name, options.repeats) for name in works))
     if options.only != "first-runs":
         peak, leads = matrix_rate(), {}
         print(f"\njax {jax.__version__} on {jax.devices()[0].device_kind}: {peak / 1e9:.0f} GFLOP/s\n")

@@ -13,12 +13,16 @@ COMPILER_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
 }
-# For the training loop on a CPU. Its hundreds of small kernels then compile in 60% of the time, and run
-# between 2% faster and 8% slower.
-QUICK_CPU_OPTIONS = COMPILER_OPTIONS | {"xla_backend_optimization_level": 1}
 
 with jax.core.eval_context():
     _UNTRACED = find_top_trace(())
+
+
+def cpu_loop_options(one_core: bool) -> dict[str, Any]:
+    """For the training loop on a CPU. With `one_core`, XLA does not split a kernel between threads."""
+    # At full optimisation its hundreds of small kernels take longer to compile, and gain little.
+    options = COMPILER_OPTIONS | {"xla_backend_optimization_level": 1}
+    return options | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if one_core else options
 
 
 def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:

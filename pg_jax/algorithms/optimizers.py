@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from pg_jax import checks
 from pg_jax.checks import InputError
@@ -34,8 +35,9 @@ class Optimizer(NamedTuple):
 
     def descend(self, learner: Learner, gradient: Any) -> tuple[Learner, Array]:
         """One step down `gradient`, and the gradient's norm before clipping."""
-        # As inner products: on a CPU, sums of squares are several times slower.
-        norm = jnp.sqrt(optax.tree.vdot(gradient, gradient))
+        # One inner product: on a CPU, a sum of squares for each leaf is slower, and slower to compile.
+        flat, _ = ravel_pytree(gradient)
+        norm = jnp.sqrt(flat @ flat)
         gradient = optax.tree.scale(
             jnp.where(norm > self.max_grad_norm, self.max_grad_norm / norm, 1), gradient
         )

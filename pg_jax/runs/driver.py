@@ -33,10 +33,12 @@ _CALL_SECONDS = 0.5
 class Driver:
     """Runs chunks of up to `size` runs of one group. Making it traces every program and compiles none."""
 
-    def __init__(self, experiment: Experiment, group: Group, size: int, placement: Placement) -> None:
+    def __init__(
+        self, experiment: Experiment, group: Group, size: int, placement: Placement, one_core: bool = False
+    ) -> None:
         self.experiment, self.group, self.size = experiment, group, size
         self.loop = loop_of(group)
-        self.batching = Batching(self.loop, group.stacked, placement.filled(size), placement)
+        self.batching = Batching(self.loop, group.stacked, placement.filled(size), placement, one_core)
         self.spans = experiment.spans(group)
         self.pace = 1  # intervals in a call; it follows the clock, and changes no result
         self.init, self.advance = training_programs(self.batching)

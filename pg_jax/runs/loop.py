@@ -17,11 +17,12 @@ import numpy as np
 from jax import Array
 
 from pg_jax.algorithms.base import State
-from pg_jax.compiling import COMPILER_OPTIONS, QUICK_CPU_OPTIONS
+from pg_jax.compiling import COMPILER_OPTIONS, cpu_loop_options
 from pg_jax.precision import float32
 from pg_jax.rollout import where
 from pg_jax.runs.groups import Group, Structure
 from pg_jax.runs.placement import Placement, cores, spec
+from pg_jax.runs.rewriting import for_cpu
 
 # Folded into a seed's key. Training splits that key, which takes only the small numbers.
 EVALUATION, PROBING = 2**31, 2**31 + 1
@@ -125,12 +126,16 @@ class Program:
 
 @dataclasses.dataclass(frozen=True)
 class Batching:
-    """`size` runs in one call. A single run has no leading axis, since `vmap` over one only costs time."""
+    """`size` runs in one call. A single run has no leading axis, since `vmap` over one only costs time.
+
+    `one_core` is for a chunk that runs while others keep the remaining cores busy.
+    """
 
     loop: Loop
     stacked: tuple[bool, ...]
     size: int
     placement: Placement
+    one_core: bool
 
     @property
     def lead(self) -> tuple[int, ...]:
@@ -142,6 +147,8 @@ class Batching:
         stacked = (list(self.stacked), *(each for _, each in rest))
         if self.lead:
             function = jax.vmap(function, jax.tree.map(lambda each: 0 if each else None, stacked))
+        if is_cpu := self.placement.platform == "cpu":
+            function = for_cpu(function)
         if mesh := self.placement.mesh:
             # Each device then runs its own loops, and needs no word from the others on when to stop.
             specs = jax.tree.map(spec, stacked)
@@ -156,10 +163,8 @@ class Batching:
             )
 
         jitted = jax.jit(function, donate_argnums=donate, out_shardings=self.placement.sharding(True))
-        # Only a single run's `advance`, the one that donates, is small enough to optimise in full quickly.
-        is_quick = self.placement.platform == "cpu" and (self.lead or not donate)
-        traced = jitted.trace(*jax.tree.map(chunked, stacked, shapes))
-        return Program(traced, QUICK_CPU_OPTIONS if is_quick else COMPILER_OPTIONS)
+        options = cpu_loop_options(self.one_core) if is_cpu else COMPILER_OPTIONS
+        return Program(jitted.trace(*jax.tree.map(chunked, stacked, shapes)), options)
 
 
 def loop_of(group: Group) -> Loop:

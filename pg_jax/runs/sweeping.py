@@ -165,12 +165,13 @@ def _chunk_sizes(experiment: Experiment, table: Table, placement: Placement, siz
 
 def _jobs(experiment: Experiment, table: Table, placement: Placement, sizes: list[int]) -> list[_Job]:
     """This host's share of the runs that are left, with their programs traced."""
-    jobs = []
+    # From all runs, not those that are left, so that a resumed sweep has the same programs.
+    jobs, one_core = [], 1 < placement.workers <= table.finished.size
     for group, size in zip(experiment.groups, sizes):
         places, columns = np.nonzero(~table.finished[group.points])
         if len(places):
             points, seeds = group.points[places], table.seeds[columns]
-            driver = Driver(experiment, group, size, placement)
+            driver = Driver(experiment, group, size, placement, one_core)
             jobs += [
                 _Job(driver, points[i : i + size], seeds[i : i + size]) for i in range(0, len(seeds), size)
             ]
