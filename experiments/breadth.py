@@ -32,6 +32,10 @@ def row(name, make):
     return [name, *(f"{seconds(job):.2f}" for job in map(make, (1, 10)) for _ in ("cold", "warm"))]
 
 
+def one_size(name, job):
+    return [name, f"{seconds(job):.2f}", f"{seconds(job):.2f}", "", ""]
+
+
 def sweeps(algorithm, **options):
     return lambda scale: lambda: pg.sweep(algorithm, "CartPole-v1", steps=2e4 * scale, seeds=4, **options)
 
@@ -85,7 +89,8 @@ def checking():
     scope = {"pg": pg}
     exec(MINE, scope)
     mine, lake = scope["mine"], pg.tabulate("FrozenLake-misc")
-    yield ["`verify`, the battery", *(f"{seconds(lambda: pg.verify(mine)):.2f}" for _ in range(2)), "", ""]
+    yield one_size("`verify`, the battery", lambda: pg.verify(mine))
+    yield one_size("The same, of a randomised estimator", lambda: pg.verify("geometric_horizon"))
     yield row(
         "`verify` by recursion, 100 steps", lambda n: lambda: pg.verify("gae", lake.replace(horizon=100 * n))
     )
@@ -129,13 +134,8 @@ def commands():
 
         return make
 
-    def one_size(name, words):
-        job = command(lambda _: words)(1)
-        return [name, f"{seconds(job):.2f}", f"{seconds(job):.2f}", "", ""]
-
-    yield one_size("`pg-jax --help`", "--help")
-    yield one_size("`pg-jax verify`", f"verify {file}:mine")
-    yield one_size("`pg-jax compare`", "compare")
+    for words in ("--help", f"verify {file}:mine", "compare"):
+        yield one_size(f"`pg-jax {words.split()[0]}`", command(lambda _, words=words: words)(1))
     yield row(
         "`pg-jax train ppo`, 20k steps", command(lambda n: f"train ppo CartPole-v1 --steps {20_000 * n}")
     )

@@ -24,7 +24,7 @@ class Network:
     """A policy or critic written as plain functions, for training without flax.
 
     Attributes:
-        apply: `apply(params, obs)` for one observation.
+        apply: `apply(params, obs)` for one observation: a distribution or logits [A], or V [] or Q [A].
         init: `init(key, obs) -> params`.
     """
 
@@ -63,7 +63,7 @@ class MLP(nn.Module):
 
 
 class SoftmaxPolicy(nn.Module):
-    """A `Categorical` over `num_actions` from an `MLP`. It starts nearly uniform."""
+    """A `Categorical` with logits [num_actions] from an `MLP`. It starts nearly uniform."""
 
     num_actions: int
     hidden: tuple[int, ...] = (64, 64)
@@ -145,13 +145,6 @@ def by_value(network: Any) -> Any:
 def action_mask(obs: Any) -> Array | None:
     """Which actions [A] the observation allows, if it says."""
     return obs[ACTION_MASK] > 0 if isinstance(obs, Mapping) and ACTION_MASK in obs else None
-
-
-def over_steps(function: Callable[[Any], Any], obs: Any) -> Any:
-    """`function` of one observation, on every one of `obs` [T, B, ...], as a single flat batch."""
-    shape = jax.tree.leaves(obs)[0].shape[:2]
-    flat = jax.vmap(function)(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), obs))
-    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), flat)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pg_jax.trees import flatten_steps, put, take
+
 BLOCK = 256
 
 
@@ -26,18 +28,6 @@ def most(count: Array) -> Array:
 @most.def_vmap
 def _most_over_runs(axis_size: int, in_batched: list[bool], counts: Array) -> tuple[Array, bool]:
     return most(jnp.max(counts, axis=0) if in_batched[0] else counts), False
-
-
-def flatten_steps(tree: Any) -> Any:
-    """Leaves [T, B, ...] as [T * B, ...]."""
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)
-
-
-def take(tree: Any, index: Array) -> Any:
-    """The rows `index`, all in range, of every leaf."""
-    return jax.tree.map(
-        lambda x: x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), tree
-    )
 
 
 def sum_valid(function: Callable[[Any, Array], Any], tree: Any, valid: Array) -> Any:
@@ -65,11 +55,6 @@ def map_valid(function: Callable[[Any], Any], tree: Any, valid: Array) -> Any:
 
     packed = flatten_steps(jax.lax.fori_loop(0, blocks.count, fill, empty))
     return take(packed, jnp.where(valid, blocks.starts + jnp.arange(len(valid))[:, None], 0))
-
-
-def put(tree: Any, row: Any, index: Array) -> Any:
-    """`tree` with `row` at `index` of every leaf."""
-    return jax.tree.map(lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, index, 0), tree, row)
 
 
 class _Blocks:

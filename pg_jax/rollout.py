@@ -15,7 +15,8 @@ from jax import Array
 from pg_jax.checks import InputError
 from pg_jax.distributions import Categorical, Distribution, Gaussian
 from pg_jax.envs import Env, Outcome
-from pg_jax.packing import flatten_steps, most, put, take
+from pg_jax.packing import most
+from pg_jax.trees import flatten_steps, put, take, where
 
 Actor = Callable[[Any], Distribution]
 
@@ -76,15 +77,6 @@ class Trajectory(struct.PyTreeNode):
         in_next_row = jnp.concatenate([at_obs[1:], at_last_obs[-1:]])
         after_truncation = take(at_last_obs, jnp.arange(len(at_obs)) // self.gap)
         return where(self.steps.truncated, after_truncation, in_next_row)
-
-
-def where(condition: Array, if_true: Any, if_false: Any) -> Any:
-    """`jnp.where` on pytrees, with `condition` on the leading axes."""
-
-    def pick(x: Array, y: Array) -> Array:
-        return jnp.where(condition.reshape(condition.shape + (1,) * (x.ndim - condition.ndim)), x, y)
-
-    return jax.tree.map(pick, if_true, if_false)
 
 
 def start(env: Env, key: Array, num_envs: int) -> Position:
@@ -151,9 +143,8 @@ def episode_returns(act: Actor, env: Env, key: Array, num_envs: int, limit: int 
     """The undiscounted returns [num_envs] of as many whole episodes, storing nothing else."""
     start_key, key = jax.random.split(key)
     position = start(env, start_key, num_envs)
-    return _run_out(act, env, position, key, episode_limit(env, limit), lambda *_: None, None)[
-        0
-    ].episode_return
+    position, _ = _run_out(act, env, position, key, episode_limit(env, limit), lambda *_: None, None)
+    return position.episode_return
 
 
 def episode_limit(env: Env, limit: int | None) -> int:
@@ -197,9 +188,8 @@ def _step(act: Actor, env: Env, position: Position, draws: tuple[Array, Array]) 
     outcome = jax.vmap(env.step)(keys, position.state, distribution.for_env(action))
     ends = outcome.terminated, outcome.truncated
     valid, so_far = jnp.ones_like(outcome.terminated), position.episode_return + outcome.reward
-    return Steps(
-        position.obs, action, distribution, outcome.reward, *ends, valid, position.time, so_far
-    ), outcome
+    row = Steps(position.obs, action, distribution, outcome.reward, *ends, valid, position.time, so_far)
+    return row, outcome
 
 
 def _moved(row: Steps, outcome: Outcome) -> Position:

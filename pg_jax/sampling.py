@@ -14,10 +14,11 @@ from pg_jax.compiling import jit
 from pg_jax.critics import prediction
 from pg_jax.distributions import Distribution
 from pg_jax.envs import Env, make_env
-from pg_jax.networks import Policy, as_function, over_steps
+from pg_jax.networks import Policy, as_function
 from pg_jax.packing import map_valid
 from pg_jax.precision import float32
-from pg_jax.rollout import Actor, Steps, Trajectory, where
+from pg_jax.rollout import Actor, Steps, Trajectory
+from pg_jax.trees import over_steps, where
 
 TIME_LIMITS = ("terminal", "bootstrap")
 

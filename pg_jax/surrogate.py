@@ -17,8 +17,8 @@ from pg_jax.batch import Batch
 from pg_jax.checks import InputError
 from pg_jax.configured import Configured, configure
 from pg_jax.distributions import Categorical, Distribution, Gaussian
-from pg_jax.networks import Policy, as_function, over_steps
-from pg_jax.rollout import where
+from pg_jax.networks import Policy, as_function
+from pg_jax.trees import over_steps, where
 
 
 class Credit(struct.PyTreeNode):

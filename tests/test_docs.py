@@ -56,6 +56,12 @@ def public_names():
         yield from ((name, getattr(module, name)) for name in module.__all__)
 
 
+def functions_of(*modules):
+    for module in modules:
+        own = (pair for pair in vars(module).items() if getattr(pair[1], "__module__", "") == module.__name__)
+        yield from ((name, value) for name, value in own if not name.startswith("_"))
+
+
 def test_every_public_name_has_a_docstring_and_a_place_in_the_api_page():
     page = "".join(
         (ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("api.md", "which-estimator.md")
@@ -64,3 +70,20 @@ def test_every_public_name_has_a_docstring_and_a_place_in_the_api_page():
         assert re.search(rf"`(\w+\.)*{name}\b", page), name
         if callable(value) or inspect.ismodule(value):
             assert value.__doc__ and not value.__doc__.startswith(f"{name}("), name
+
+
+# These take and give names, settings, paths, reports or other functions, and no array.
+WITHOUT_ARRAYS = {
+    *("InputError", "configure", "make_env", "preset", "running_mean", "load_policy", "report", "to_csv"),
+    *("Declaration", "as_estimator", "labelled", "variance", "bias_variance", "overview", "as_table"),
+}
+
+
+def test_every_docstring_of_something_with_arrays_gives_their_shapes():
+    names = [*public_names(), *functions_of(pg.stats, pg.plots)]
+    has_arrays = [(name, value) for name, value in names if callable(value) and name not in WITHOUT_ARRAYS]
+    shape = re.compile(r"\[[^]]+\]|pytrees?\s+like|scalar")
+    assert [name for name, value in has_arrays if not shape.search(value.__doc__)] == []
+    assert shape.search(pg.exact.theorem.__doc__) and all(
+        f.__doc__ for _, f in functions_of(pg.exact.theorem)
+    )

@@ -9,7 +9,8 @@ from jax import Array
 
 from pg_jax.batch import forward_sum
 from pg_jax.networks import ACTION_MASK
-from pg_jax.rollout import Steps, where
+from pg_jax.rollout import Steps
+from pg_jax.trees import where
 
 _LEAST_VARIANCE = 1e-8
 # An input that has hardly varied so far would otherwise be huge when it first does.

@@ -23,10 +23,10 @@ from pg_jax.distributions import ClippedGaussian, Distribution, Gaussian, TanhGa
 from pg_jax.envs import Env
 from pg_jax.estimators import as_estimator
 from pg_jax.networks import GaussianPolicy, Policy, SoftmaxPolicy, as_function
-from pg_jax.packing import put, take
 from pg_jax.rollout import Position, Trajectory
 from pg_jax.sampling import to_batch
 from pg_jax.surrogate import Credit, credit_of, estimate, returns_gradient
+from pg_jax.trees import put, take
 
 _SQUASHES = {"clip": None, "tanh": TanhGaussian, "clipped_score": ClippedGaussian}
 

@@ -18,7 +18,8 @@ _NORMALIZED_GAE = estimators.normalized(estimators.gae)
 def reinforce(estimator: Any = estimators.baseline, **settings: Any) -> PolicyGradient:
     """REINFORCE (Williams, 1992): one gradient step for every `num_envs` whole episodes, with gamma^t.
 
-    It learns a baseline if the estimator reads one. `num_steps` cuts episodes before the time limit does.
+    A batch is [T, num_envs], where T is the time limit, or `num_steps` if that is to cut episodes sooner.
+    It learns a baseline if the estimator reads one.
     """
     recipe = PolicyGradient(
         name="reinforce",
@@ -48,7 +49,10 @@ def a2c(estimator: Any = estimators.gae, **settings: Any) -> PolicyGradient:
 
 
 def ppo(estimator: Any = _NORMALIZED_GAE, **settings: Any) -> PolicyGradient:
-    """PPO (Schulman et al., 2017): `epochs * minibatches` clipped steps on each segment."""
+    """PPO (Schulman et al., 2017): `epochs * minibatches` clipped steps on each segment.
+
+    A segment is [num_steps, num_envs].
+    """
     recipe = PolicyGradient(
         name="ppo",
         num_envs=16,
@@ -65,7 +69,8 @@ def ppo(estimator: Any = _NORMALIZED_GAE, **settings: Any) -> PolicyGradient:
 def trpo(estimator: Any = _NORMALIZED_GAE, **settings: Any) -> PolicyGradient:
     """TRPO (Schulman et al., 2015): one natural-gradient step of KL `max_kl` on each segment.
 
-    The optimiser's settings, `epochs` and `minibatches` are the critic's.
+    A segment is [num_steps, num_envs]. The optimiser's settings, `epochs` and `minibatches` are the
+    critic's.
     """
     recipe = PolicyGradient(
         name="trpo",
@@ -80,7 +85,10 @@ def trpo(estimator: Any = _NORMALIZED_GAE, **settings: Any) -> PolicyGradient:
 
 
 def impala(estimator: Any = estimators.vtrace, **settings: Any) -> PolicyGradient:
-    """IMPALA (Espeholt et al., 2018), synchronous: A2C whose actors are `lag` updates behind."""
+    """IMPALA (Espeholt et al., 2018), synchronous: A2C whose actors are `lag` updates behind.
+
+    A batch is a segment [num_steps, num_envs].
+    """
     recipe = PolicyGradient(
         name="impala",
         num_envs=16,
@@ -102,7 +110,10 @@ def dqn(**settings: Any) -> DQN:
 
 
 def q_learning(**settings: Any) -> QLearning:
-    """Online one-step Q-learning (Watkins, 1989). With `hidden=()` on one-hot observations, Q is a table."""
+    """Online one-step Q-learning (Watkins, 1989). With `hidden=()` on one-hot observations, Q is a table.
+
+    `policy` is a network from one observation to Q [A].
+    """
     return QLearning(name="q_learning", num_envs=16, num_steps=1, activation="relu").with_settings(settings)
 
 

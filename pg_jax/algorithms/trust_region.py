@@ -12,8 +12,7 @@ from pg_jax.algorithms.base import Mean, Metrics
 from pg_jax.algorithms.settings import real, whole
 from pg_jax.algorithms.updates import Learners, Minibatched, Problem, descend
 from pg_jax.distributions import Distribution
-from pg_jax.packing import flatten_steps
-from pg_jax.rollout import where
+from pg_jax.trees import flatten_steps, where
 
 _SHRINK = 0.8
 # Once the residual's square has fallen this far, float32 has only rounding error left to solve for.

@@ -14,8 +14,9 @@ from pg_jax.algorithms.settings import real, whole
 from pg_jax.algorithms.shuffling import permutation
 from pg_jax.distributions import Distribution
 from pg_jax.networks import Policy
-from pg_jax.packing import flatten_steps, sum_valid, take
+from pg_jax.packing import sum_valid
 from pg_jax.surrogate import Credit, surrogate
+from pg_jax.trees import flatten_steps, take
 
 Learners = dict[str, Learner]  # "policy", and "critic" if there is one
 

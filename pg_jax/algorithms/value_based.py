@@ -15,8 +15,9 @@ from pg_jax.checks import InputError
 from pg_jax.distributions import Categorical, of_action
 from pg_jax.envs import Env
 from pg_jax.networks import Policy, as_function
-from pg_jax.packing import flatten_steps, most, put, take
-from pg_jax.rollout import Trajectory, where
+from pg_jax.packing import most
+from pg_jax.rollout import Trajectory
+from pg_jax.trees import flatten_steps, put, take, where
 
 
 class Transitions(NamedTuple):

@@ -16,7 +16,10 @@ def state_action_control(batch: Batch) -> Credit:
 
 @declare("`state_action_control`, less `sum_{k>t} gamma^(k-t) (Q_k - E_pi Q_k)`", needs_q=True)
 def trajectory_control(batch: Batch) -> Credit:
-    """Also takes out the noise of later actions (Cheng et al., 2019): `weights` and `all_actions`."""
+    """Also takes out the noise of later actions (Cheng et al., 2019).
+
+    It returns `weights` [T, B] and `all_actions` [T, B, A].
+    """
     surprise = batch.q - jnp.sum(batch.distribution.probs * batch.q_values, axis=-1)
     onward = batch.discount * batch.continues
     later = onward * next_row(backward_sum(surprise, onward))

@@ -11,9 +11,10 @@ from jax.flatten_util import ravel_pytree
 from pg_jax.batch import Batch, forward_sum, returns
 from pg_jax.estimators.columns import need_two_episodes, sum_of_others
 from pg_jax.estimators.declaration import declare
-from pg_jax.networks import Policy, as_function, over_steps
-from pg_jax.packing import most, take
+from pg_jax.networks import Policy, as_function
+from pg_jax.packing import most
 from pg_jax.surrogate import gradient_estimator
+from pg_jax.trees import over_steps, take
 
 
 @declare(
@@ -44,7 +45,7 @@ def optimal_baseline(batch: Batch, policy: Policy, params: Any, *, per_parameter
 
 
 def dice_objective(batch: Batch, policy: Any, params: Any) -> Array:
-    """A number whose derivatives in `params`, of every order, estimate those of J (Foerster et al., 2018).
+    """A scalar whose derivatives in `params`, of every order, estimate those of J (Foerster et al., 2018).
 
     Its own value is 0: it is the DiCE objective less the sampled return.
     """

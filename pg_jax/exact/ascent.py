@@ -37,6 +37,8 @@ def ascend(
 ) -> Ascent:
     """Follow the exact gradient, or with `natural` the exact natural gradient, in float64.
 
+    The `Ascent` has the last parameters, a pytree like `params`, and the objective [updates + 1].
+
     Args:
         optimizer: An optax function of the learning rate, such as `optax.adam`, or a finished optimizer.
             By default the steps are plain: `params + learning_rate * gradient`.

@@ -1,5 +1,6 @@
 """Second-order quantities. Matrices are [P, P], over the parameters in the order of `ravel_pytree`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,12 +10,16 @@ from jax.flatten_util import ravel_pytree
 
 from pg_jax.checks import number
 from pg_jax.compiling import jit
-from pg_jax.exact import differentiable, tables
+from pg_jax.exact import tables
+from pg_jax.exact.chain import Chain
+from pg_jax.exact.differentiable import Objective
 from pg_jax.exact.evaluation import normalizer
 from pg_jax.exact.lqg import LQG
 from pg_jax.exact.mdp import TabularMDP
 from pg_jax.exact.policies import Parameters, StatePolicy
 from pg_jax.precision import float64
+
+_ROWS_AT_ONCE = 16
 
 
 def hessian(
@@ -29,25 +34,12 @@ def hessian(
     """The Hessian [P, P] of `objective`, which has the same arguments."""
     parameters = Parameters(params)
     tables.check_size("The Hessian", parameters.size**2, "Use a smaller policy.")
-    at_states = None if isinstance(mdp, LQG) else StatePolicy(mdp, policy, params)
-    live = None if at_states is None else at_states.chain(gamma, tail).live
     with float64():
-        point, unravel = ravel_pytree(parameters.tree)
-
-        def objective(flat: Array) -> Array:
-            if at_states is None:
-                assert isinstance(mdp, LQG)
-                return mdp.objective(policy, unravel(flat), gamma=gamma, tail=tail)
-            return differentiable.objective(at_states, unravel(flat), gamma, tail, live)
-
-        def row(index: Array) -> Array:
-            return jax.jvp(
-                jax.grad(objective), (point,), (jax.nn.one_hot(index, point.size, dtype=point.dtype),)
-            )[1]
-
-        # A few rows at a time, since each holds the values of every step.
-        rows = jit(lambda indices: jax.lax.map(row, indices, batch_size=min(16, point.size)))
-        return normalizer(gamma, normalized) * np.asarray(rows(np.arange(point.size)))
+        if isinstance(mdp, LQG):
+            objective: Any = mdp.closed_form(policy, params, gamma, tail)
+        else:
+            objective = Objective.of(StatePolicy(mdp, policy, params), gamma, tail)
+        return normalizer(gamma, normalized) * np.asarray(_hessian(objective, parameters.tree))
 
 
 def fisher(
@@ -56,9 +48,7 @@ def fisher(
     """`F = sum_t gamma^t E[psi_t psi_t^T]` [P, P]. `normalized` multiplies by `1 - gamma`."""
     at_states = StatePolicy(mdp, policy, params)
     tables.check_size("The Fisher matrix", at_states.params.size**2, "Use a smaller policy.")
-    chain = at_states.chain(gamma)
-    root = np.sqrt(chain.visits(chain.gamma)[:, None] * chain.probs)
-    factor = (root[..., None] * at_states.scores(chain.probs)).reshape(root.size, -1)
+    _, factor = _fisher_root(at_states, at_states.chain(gamma))
     return normalizer(gamma, normalized) * (factor.T @ factor)
 
 
@@ -71,10 +61,28 @@ def natural_gradient(mdp: TabularMDP, policy: Any, params: Any, *, gamma: float,
     damping = number("damping", damping, 0)
     at_states = StatePolicy(mdp, policy, params)
     chain = at_states.chain(gamma)
-    root = np.sqrt(chain.visits(chain.gamma)[:, None] * chain.probs)
-    factor = (root[..., None] * at_states.scores(chain.probs)).reshape(root.size, -1)
+    root, factor = _fisher_root(at_states, chain)
     target = np.divide(chain.logit_gradient(chain.gamma), root, out=np.zeros_like(root), where=root > 0)
     left, singular, right = np.linalg.svd(factor, full_matrices=False)
     kept = singular > max(factor.shape) * np.finfo(float).eps * singular[0]
     gains = singular[kept] / (singular[kept] ** 2 + damping)
     return at_states.params.unravel((gains * (target.ravel() @ left)[kept]) @ right[kept])
+
+
+def _fisher_root(at_states: StatePolicy, chain: Chain) -> tuple[np.ndarray, np.ndarray]:
+    """The root of each pair's discounted visits [S, A], and R [S * A, P] with `F = R^T R`."""
+    root = np.sqrt(chain.visits(chain.gamma)[:, None] * chain.probs)
+    return root, (root[..., None] * at_states.scores(chain.probs)).reshape(root.size, -1)
+
+
+@jit
+def _hessian(objective: Callable[[Any], Array], params: Any) -> Array:
+    point, unravel = ravel_pytree(params)
+    gradient = jax.grad(lambda flat: objective(unravel(flat)))
+
+    def row(index: Array) -> Array:
+        return jax.jvp(gradient, (point,), (jax.nn.one_hot(index, point.size, dtype=point.dtype),))[1]
+
+    # A few rows at a time, since each holds the values of every step. Whole batches need no second program.
+    size = min(_ROWS_AT_ONCE, point.size)
+    return jax.lax.map(row, np.arange(-(-point.size // size) * size), batch_size=size)[: point.size]

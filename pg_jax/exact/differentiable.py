@@ -1,40 +1,65 @@
 """The objective as one JAX expression, for callers' transformations and for derivatives of higher order."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import Array
 
 from pg_jax.checks import number
 from pg_jax.exact import tables
 from pg_jax.exact.chain import Chain, read_tail
-from pg_jax.exact.environment import to_jax
 from pg_jax.exact.policies import StatePolicy, all_logits
+from pg_jax.networks import Policy
 from pg_jax.precision import widen
 
 
-def objective(policy: StatePolicy, params: Any, gamma: float, tail: Any = None, live: Any = None) -> Array:
-    """J at `params`, which may be tracers. Call it under x64. `live` [S] is `Chain.live`, if known."""
-    mdp, gamma, tail = policy.mdp, number("gamma", gamma, 0, 1), read_tail(policy.mdp, tail)
-    if mdp.horizon is None:
-        way_out = "Only a direct call of objective or gradient works at this size."
-        tables.check_size("The dense system that JAX differentiates", mdp.num_states**2, way_out, 2**25)
-    if live is None:
+class Objective(struct.PyTreeNode):
+    """J as a function of the parameters, under x64. Its tables are leaves, so new ones compile nothing.
+
+    Attributes:
+        live: [S], the states in which the policy acts.
+        probability: [S, A, K] over `next_state`, or with no horizon [S, A, S].
+    """
+
+    policy: Policy = struct.field(pytree_node=False)
+    horizon: int | None = struct.field(pytree_node=False)
+    gamma: Any
+    observation: Any
+    live: Any
+    initial: Any
+    reward: Any
+    next_state: Any
+    probability: Any
+    tail: Any
+
+    @classmethod
+    def of(cls, policy: StatePolicy, gamma: float, tail: Any = None) -> Self:
+        mdp, gamma = policy.mdp, number("gamma", gamma, 0, 1)
+        if mdp.horizon is None:
+            way_out = "Only a direct call of objective or gradient works at this size."
+            tables.check_size("The dense system that JAX differentiates", mdp.num_states**2, way_out, 2**25)
         # A traced policy cannot be inspected, so termination is checked with every action allowed.
-        live = Chain(mdp, np.full(mdp.mean_reward.shape, 1 / mdp.num_actions), gamma).live
-    logits = all_logits(policy.function, mdp.num_actions, params, widen(mdp.observation))
-    probs = jax.nn.softmax(jnp.where(live[:, None], logits, 0)) * live[:, None]
-    reward = jnp.sum(probs * to_jax(mdp.mean_reward), axis=1)
-    if mdp.horizon is None:
-        matrix = jnp.sum(probs[..., None] * mdp.transition, axis=1)
-        return jnp.sum(
-            to_jax(mdp.initial) * jnp.linalg.solve(jnp.eye(mdp.num_states) - gamma * matrix, reward)
-        )
-    chance = probs[..., None] * to_jax(mdp.probability)
+        uniform = np.full(mdp.mean_reward.shape, 1 / mdp.num_actions)
+        chain = Chain(mdp, uniform, gamma) if policy.params.traced else policy.chain(gamma)
+        probability = mdp.transition if mdp.horizon is None else mdp.probability
+        arrays = chain.live, mdp.initial, mdp.mean_reward, mdp.next_state, probability, read_tail(mdp, tail)
+        # JAX remembers a NumPy array's precision by identity, so it gets copies.
+        return cls(policy.function, mdp.horizon, gamma, widen(mdp.observation), *map(np.array, arrays))
 
-    def backup(_: int, values: Array) -> Array:
-        return reward + gamma * jnp.sum(chance * values[mdp.next_state], axis=(1, 2))
+    def __call__(self, params: Any) -> Array:
+        live = self.live[:, None]
+        logits = all_logits(self.policy, self.reward.shape[1], params, self.observation)
+        probs = jax.nn.softmax(jnp.where(live, logits, 0)) * live
+        reward, chance = jnp.sum(probs * self.reward, axis=1), probs[..., None] * self.probability
 
-    return jnp.sum(to_jax(mdp.initial) * jax.lax.fori_loop(0, mdp.horizon, backup, jnp.asarray(tail)))
+        def backup(_: int, values: Array) -> Array:
+            return reward + self.gamma * jnp.sum(chance * values[self.next_state], axis=(1, 2))
+
+        if self.horizon is None:
+            values = jnp.linalg.solve(jnp.eye(len(live)) - self.gamma * jnp.sum(chance, axis=1), reward)
+        else:
+            values = jax.lax.fori_loop(0, self.horizon, backup, jnp.asarray(self.tail))
+        return jnp.sum(values * self.initial)

@@ -1,14 +1,13 @@
 """The exact objective, its gradient, values and occupancy. Results are NumPy float64."""
 
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from pg_jax.checks import number
-from pg_jax.exact import differentiable
 from pg_jax.exact.chain import Chain, time_table
+from pg_jax.exact.differentiable import Objective
 from pg_jax.exact.lqg import LQG
 from pg_jax.exact.mdp import TabularMDP
 from pg_jax.exact.policies import StatePolicy, derivative
@@ -38,7 +37,7 @@ def objective(
         return scale * mdp.objective(policy, params, gamma=gamma, tail=tail)
     at_states = StatePolicy(mdp, policy, params)
     if at_states.params.traced:
-        return scale * differentiable.objective(at_states, at_states.params.tree, gamma, tail)
+        return scale * Objective.of(at_states, gamma, tail)(at_states.params.tree)
     return scale * (mdp.initial @ at_states.chain(gamma, tail).values())
 
 
@@ -60,7 +59,7 @@ def gradient(
         return jax.tree.map(lambda leaf: scale * leaf, mdp.gradient(policy, params, gamma=gamma, tail=tail))
     at_states = StatePolicy(mdp, policy, params)
     if at_states.params.traced:
-        traced = partial(differentiable.objective, at_states, gamma=gamma, tail=tail)
+        traced = Objective.of(at_states, gamma, tail)
         return derivative(lambda point: scale * traced(point), at_states.params.tree)
     chain = at_states.chain(gamma, tail)
     return at_states.pull_back(scale * chain.logit_gradient(chain.gamma))

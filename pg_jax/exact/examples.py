@@ -32,7 +32,7 @@ def random_mdp(
     num_features: int | None = None,
     horizon: int | None = None,
 ) -> TabularMDP:
-    """An MDP with random transitions and a standard normal reward for each outcome.
+    """An MDP with random transitions [num_states, num_actions, num_outcomes], and standard normal rewards.
 
     Args:
         num_outcomes: Next states of each action, drawn with replacement. By default all can follow.

@@ -15,7 +15,7 @@ from pg_jax.compiling import jit
 from pg_jax.distributions import Gaussian
 from pg_jax.exact import tables
 from pg_jax.exact.environment import Params, PlainEnvironment, State, gymnax_environments, to_jax
-from pg_jax.exact.policies import Parameters, derivative
+from pg_jax.exact.policies import Parameters, gradient_of
 from pg_jax.networks import as_function
 from pg_jax.precision import float64, widen
 
@@ -103,22 +103,27 @@ class LQG(PlainEnvironment):
     def gradient(self, policy: Any, params: Any, *, gamma: float, tail: Any = None) -> Any:
         """The gradient of `objective`: a pytree like `params`."""
         Parameters(params).require_floats()
-        return self._evaluate(_gradient, policy, params, gamma, tail)
+        return self._evaluate(gradient_of, policy, params, gamma, tail)
 
     def values(self, policy: Any, params: Any, *, gamma: float, tail: Any = None) -> QuadraticValues:
         """V and Q at every time from 0 to H, where both are `tail`."""
         return self._evaluate(_values, policy, params, gamma, tail)
 
-    def _evaluate(
-        self, closed_form: Callable[..., Any], policy: Any, params: Any, gamma: float, tail: Any
-    ) -> Any:
-        function, parameters = as_function(policy), Parameters(params)
-        leaves, structure = jax.tree.flatten(parameters.tree)
+    def closed_form(self, policy: Any, params: Any, gamma: float, tail: Any) -> "ClosedForm":
+        """`objective` as a function of parameters shaped like `params`. Call it under x64."""
+        function = as_function(policy)
+        leaves, structure = jax.tree.flatten(Parameters(params).tree)
         form = _read("tail", 0.0 if tail is None else tail, np.eye(self.state_size + 1))
+        shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+        _require_affine(function, structure, shapes, self.control.shape)
+        return ClosedForm(self, function, number("gamma", gamma, 0, 1), form)
+
+    def _evaluate(
+        self, program: Callable[..., Any], policy: Any, params: Any, gamma: float, tail: Any
+    ) -> Any:
+        params = Parameters(params).tree
         with float64():
-            shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-            _require_affine(function, structure, shapes, self.control.shape)
-            return widen(closed_form(self, function, parameters.tree, number("gamma", gamma, 0, 1), form))
+            return widen(program(self.closed_form(policy, params, gamma, tail), params))
 
     def reset_env(self, key: Array, params: Params | None = None) -> tuple[Array, State]:
         """`obs, state` at the start of an episode."""
@@ -147,6 +152,18 @@ class LQG(PlainEnvironment):
         return gymnax_environments().spaces.Box(-np.inf, np.inf, (self.state_size,))
 
 
+class ClosedForm(struct.PyTreeNode):
+    """J of an `LQG` as a function of the parameters."""
+
+    lqg: LQG = struct.field(pytree_node=False)
+    policy: Callable[..., Any] = struct.field(pytree_node=False)
+    gamma: Any
+    tail: Any
+
+    def __call__(self, params: Any) -> Array:
+        return _objective(self, params)
+
+
 def _read(name: str, value: Any, unit: np.ndarray) -> np.ndarray:
     given = tables.finite(name, tables.array(name, value, unit.shape, ()))
     return given if given.ndim else given * unit
@@ -165,10 +182,9 @@ def _quadratic(form: Any, vector: Array) -> Array:
     return jnp.sum(vector[:, None] * form * vector)
 
 
-@partial(jit, static_argnums=(0, 1))
-def _values(
-    lqg: LQG, policy: Callable[..., Gaussian], params: Any, gamma: Array, tail: Array
-) -> QuadraticValues:
+@jit
+def _values(problem: ClosedForm, params: Any) -> QuadraticValues:
+    lqg, policy, gamma, tail = problem.lqg, problem.policy, problem.gamma, problem.tail
     size, origin = lqg.state_size, jnp.zeros(lqg.state_size)
     at_origin = policy(params, origin)
     gain = jax.jacfwd(lambda obs: policy(params, obs).mean)(origin)
@@ -191,16 +207,11 @@ def _values(
     return QuadraticValues(jnp.concatenate([forms, tail[None]]), jnp.concatenate([q_forms, last_q[None]]))
 
 
-@partial(jit, static_argnums=(0, 1))
-def _objective(lqg: LQG, policy: Callable[..., Gaussian], params: Any, gamma: Array, tail: Array) -> Array:
-    values = _values(lqg, policy, params, gamma, tail)
+@jit
+def _objective(problem: ClosedForm, params: Any) -> Array:
+    lqg, values = problem.lqg, _values(problem, params)
     spread = jnp.sum(jnp.diag(values.state_forms[0])[:-1] * lqg.initial_std**2)
     return values.value(jnp.asarray(lqg.initial_mean), 0) + spread
-
-
-@partial(jit, static_argnums=(0, 1))
-def _gradient(lqg: LQG, policy: Callable[..., Gaussian], params: Any, gamma: Array, tail: Array) -> Any:
-    return derivative(lambda point: _objective(lqg, policy, point, gamma, tail), params)
 
 
 @lru_cache(maxsize=64)

@@ -142,7 +142,13 @@ def derivative(function: Callable[[Any], Array], params: Any) -> Any:
     )
 
 
-def flat_derivative(function: Callable[[Any], Array], params: Any) -> Array:
+@jit
+def gradient_of(objective: Callable[[Any], Array], params: Any) -> Any:
+    """`derivative`, compiled, of a function that is also a pytree."""
+    return derivative(objective, params)
+
+
+def _flat_derivative(function: Callable[[Any], Array], params: Any) -> Array:
     """The Jacobian [N, P] of a function that returns [N], flat in the order of `ravel_pytree`."""
     leaves = jax.tree.leaves(derivative(function, params))
     return jax.numpy.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves], axis=1)
@@ -155,6 +161,5 @@ def _pull_back(policy: Callable[..., Any], num_actions: int, params: Any, obs: A
 
 @partial(jit, static_argnums=(0, 1))
 def _jacobians(policy: Callable[..., Any], num_actions: int, params: Any, obs: Any) -> Array:
-    return jax.vmap(lambda one: flat_derivative(partial(logits_at, policy, num_actions, obs=one), params))(
-        obs
-    )
+    logits = partial(logits_at, policy, num_actions)
+    return jax.vmap(lambda one: _flat_derivative(partial(logits, obs=one), params))(obs)

@@ -15,7 +15,7 @@ from pg_jax.precision import float32
 
 
 def tabulate(env: Any, env_params: Any = None, *, max_states: int = 200_000) -> TabularMDP:
-    """The table of `env`, with its time limit and with the observations that a policy gets in training.
+    """The table [S, A, K] of `env`, with its time limit and the observations [S, ...] that training shows.
 
     Args:
         env: Anything that `make_env` takes: one of gymnax's finite environments, or any deterministic one.

@@ -13,13 +13,14 @@ import numpy as np
 from scipy import sparse
 
 from pg_jax.checks import InputError, count, number
-from pg_jax.compiling import jit
-from pg_jax.exact import differentiable, evaluation
+from pg_jax.exact import evaluation
 from pg_jax.exact.chain import Chain, reached
+from pg_jax.exact.differentiable import Objective
 from pg_jax.exact.mdp import TabularMDP
-from pg_jax.exact.policies import StatePolicy, derivative
+from pg_jax.exact.policies import StatePolicy, derivative, gradient_of
 from pg_jax.exact.variance import moments
 from pg_jax.precision import float64, widen
+from pg_jax.trees import flatten
 
 _NEGLIGIBLE = 1e-18  # discounted mass at which an endless sum stops
 
@@ -27,9 +28,8 @@ _NEGLIGIBLE = 1e-18  # discounted mass at which an endless sum stops
 def autodiff(mdp: TabularMDP, policy: Any, params: Any, *, gamma: float) -> Any:
     """Line 1: `J = E sum_t gamma^t r_t`, differentiated by JAX through the dynamics."""
     at_states = StatePolicy(mdp, policy, params)
-    objective = partial(differentiable.objective, at_states, gamma=gamma, live=at_states.chain(gamma).live)
     with float64():
-        return widen(jit(partial(derivative, objective))(at_states.params.tree))
+        return widen(gradient_of(Objective.of(at_states, gamma), at_states.params.tree))
 
 
 def likelihood_ratio(mdp: TabularMDP, policy: Any, params: Any, *, gamma: float) -> Any:
@@ -147,13 +147,13 @@ def asymmetry(
     M is by differences of fourth order, good to about 1e-11 for parameters of order 1.
     """
     parameters = StatePolicy(mdp, policy, params).params
-    point, step = _flat(parameters.tree), 1e-3
+    point, step = flatten(parameters.tree), 1e-3
 
     def change(offset: np.ndarray) -> np.ndarray:
         above, below = (
             field(mdp, policy, parameters.unravel(point + sign * offset), gamma=gamma) for sign in (1, -1)
         )
-        return _flat(above) - _flat(below)
+        return flatten(above) - flatten(below)
 
     columns = np.array([8 * change(offset) - change(2 * offset) for offset in step * np.eye(point.size)])
     return (columns.T - columns) / (12 * step)
@@ -213,7 +213,3 @@ def _steps(chain: Chain) -> Iterator[tuple[float, np.ndarray]]:
         if chain.gamma**time * visits.sum() < _NEGLIGIBLE:
             return
         yield chain.gamma**time, visits
-
-
-def _flat(tree: Any) -> np.ndarray:
-    return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])

@@ -23,7 +23,7 @@ class Moments(NamedTuple):
 
 @dataclass(frozen=True)
 class VarianceParts:
-    """The variance of a sum of step terms. The first four fields add up to `total`.
+    """The variance of a sum of step terms, as scalars. The first four fields add up to `total`.
 
     Attributes:
         state: From which state each step is in. No baseline changes it.
@@ -82,7 +82,7 @@ def variance_parts(
     time_limit: str = "terminal",
     discount_steps: bool = True,
 ) -> VarianceParts:
-    """The variance of `moments`, split at each step by the law of total variance and summed over steps."""
+    """The variance of `moments` as scalars: split at each step by the law of total variance, and summed."""
     recursion = Recursion(StatePolicy(mdp, policy, params), gamma, values, lam, time_limit, discount_steps)
     chain, scores, rate = recursion.chain, recursion.scores, recursion.step_rate
     levels, total = [], 0.0

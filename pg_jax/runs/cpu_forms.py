@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
+Equation = Any  # a `JaxprEqn`, whose operands here are all arrays
 Form = Callable[..., Array]
 
 # Up to this many terms, calling a matrix product costs more than its arithmetic.
@@ -21,7 +21,7 @@ _THREEFRY_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _THREEFRY_PARITY = 0x1BD11BDA
 
 
-def faster_form(equation: JaxprEqn) -> Form | None:
+def faster_form(equation: Equation) -> Form | None:
     """A function of the equation's operands that gives its result, or None where it is best left alone."""
     rule = _RULES.get(equation.primitive.name)
     return rule(equation) if rule and equation.outvars[0].aval.size else None
@@ -32,7 +32,7 @@ def _stored(x: Array) -> Array:
     return lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
-def _product(equation: JaxprEqn) -> Form | None:
+def _product(equation: Equation) -> Form | None:
     left, right, result = (v.aval for v in (*equation.invars, *equation.outvars))
     (left_sum, right_sum), (left_batch, right_batch) = equation.params["dimension_numbers"]
     if any(x.dtype != jnp.float32 for x in (left, right, result)):
@@ -76,7 +76,7 @@ def _transposed_first(left: Array, right: Array) -> Array:
     return (_stored(right.mT) @ left).mT
 
 
-def _column_sums(equation: JaxprEqn) -> Form | None:
+def _column_sums(equation: Equation) -> Form | None:
     """As in a bias's gradient. Where the rows do not fill XLA's windows, it tests each for padding."""
     x, axes = equation.invars[0].aval, tuple(equation.params["axes"])
     if x.dtype != jnp.float32 or axes != (x.ndim - 2,) or x.shape[-1] < _WINDOW:
@@ -88,17 +88,17 @@ def _column_sums(equation: JaxprEqn) -> Form | None:
     return lambda x: _stored(x.reshape(*lead, -1, window, columns).sum(-2)).sum(-2)
 
 
-def _once(equation: JaxprEqn) -> Form:
+def _once(equation: Equation) -> Form:
     """XLA takes a sine for cheap and repeats it in every kernel that needs it, but it is a library call."""
     return lambda x: lax.optimization_barrier(equation.primitive.bind(x, **equation.params))
 
 
-def _random(equation: JaxprEqn) -> Form | None:
+def _random(equation: Equation) -> Form | None:
     """JAX hashes in a loop on a CPU, which costs some 80 kernel calls for each draw. Unrolled, it is one."""
     params, key = equation.params, equation.invars[0].aval
-    shape, is_partitionable = params.get("shape", ()), jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-    is_threefry = key.dtype == jax.random.key_dtype("threefry2x32")
-    if not (is_threefry and is_partitionable) or params.get("bit_width", 32) != 32 or math.prod(shape) >> 32:
+    shape = params.get("shape", ())
+    is_default = key.dtype == jax.random.key_dtype("threefry2x32") and jax.threefry_partitionable.value
+    if not is_default or params.get("bit_width", 32) != 32 or math.prod(shape) >= 2**32:
         return None
 
     def draw(key: Array, folded_in: Array | None = None) -> Array:
@@ -128,7 +128,7 @@ def _threefry(key0: Array, key1: Array, counter: Array) -> tuple[Array, Array]:
     return x, y
 
 
-_RULES: dict[str, Callable[[Any], Form | None]] = {
+_RULES: dict[str, Callable[[Equation], Form | None]] = {
     "dot_general": _product,
     "reduce_sum": _column_sums,
     "sin": _once,

@@ -19,10 +19,10 @@ from jax import Array
 from pg_jax.algorithms.base import State
 from pg_jax.compiling import COMPILER_OPTIONS, cpu_loop_options
 from pg_jax.precision import float32
-from pg_jax.rollout import where
 from pg_jax.runs.groups import Group, Structure
 from pg_jax.runs.placement import Placement, cores, spec
 from pg_jax.runs.rewriting import for_cpu
+from pg_jax.trees import where
 
 # Folded into a seed's key. Training splits that key, which takes only the small numbers.
 EVALUATION, PROBING = 2**31, 2**31 + 1

@@ -40,7 +40,7 @@ class _Figure(Figure):
 def curves(
     results: Any, metric: str | None = None, *, statistic: str = "mean", ax: Axes | None = None
 ) -> Figure:
-    """A learning curve for each point of the grid, with its 95% bootstrap band over seeds."""
+    """A learning curve for each point of results [..., seed, step], with its 95% bootstrap band."""
     values = stats.scores(results, metric)
     if "step" not in values.dims:
         raise InputError("curves needs whole curves, with their step dimension.")
@@ -66,7 +66,10 @@ def curves(
 def sensitivity(
     results: Any, setting: str, metric: str | None = None, *, statistic: str = "mean", ax: Axes | None = None
 ) -> Figure:
-    """The final score against one setting, with 95% intervals, and a line for each value of other axes."""
+    """The last score of results [..., seed, step] against one setting, with 95% intervals.
+
+    Each value of the other axes gets a line.
+    """
     values = stats.final(results, metric)
     axes = [
         str(name) for name, labels in values.coords.items() if labels.ndim == 1 and "seed" not in labels.dims

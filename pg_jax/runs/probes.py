@@ -32,6 +32,7 @@ from pg_jax.networks import Policy
 from pg_jax.runs.fingerprints import describe, digest
 from pg_jax.sampling import to_batch
 from pg_jax.surrogate import estimate, fields_read
+from pg_jax.trees import flatten
 
 
 class Probe:
@@ -227,7 +228,7 @@ def _exact(
     algorithm: PolicyGradient, env: Env, state: State, mdp: TabularMDP
 ) -> tuple[list[float], np.ndarray]:
     """The undiscounted and discounted return, and the flat gradient [P] of the algorithm's own target."""
-    flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(state.agent.params)])
+    flat = flatten(state.agent.params)
     if not np.isfinite(flat).all():
         return [np.nan, np.nan], np.full_like(flat, np.nan)
     policy, gamma = _AgentPolicy(algorithm.policy_function(env)), float(algorithm.gamma)
@@ -240,7 +241,7 @@ def _exact(
         tail = np.nan_to_num(_values(algorithm, env, state, mdp.observation))
     gradient = exact.gradient(mdp, policy, state.agent, gamma=gamma, tail=tail).params
     returns = [exact.objective(mdp, policy, state.agent, gamma=discount) for discount in (1.0, gamma)]
-    return returns, np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(gradient)])
+    return returns, flatten(gradient)
 
 
 def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:

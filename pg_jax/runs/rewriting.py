@@ -19,7 +19,8 @@ def for_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def rewritten(*args: Any) -> Any:
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(_rewrite(jaxpr))(*jax.tree.leaves(args)))
+        results = jaxpr_as_fun(_rewrite(jaxpr))(*jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return rewritten
 

@@ -21,24 +21,24 @@ _RESAMPLES = 2000
 
 
 def mean(results: Any, metric: str | None = None, *, confidence: float = 0.95) -> xr.Dataset:
-    """The mean over seeds."""
+    """The mean of results [..., seed, step] over seeds: `estimate`, `low` and `high` [..., step]."""
     return aggregate(results, metric, statistic="mean", confidence=confidence)
 
 
 def median(results: Any, metric: str | None = None, *, confidence: float = 0.95) -> xr.Dataset:
-    """The median over seeds."""
+    """The median of results [..., seed, step] over seeds: `estimate`, `low` and `high` [..., step]."""
     return aggregate(results, metric, statistic="median", confidence=confidence)
 
 
 def iqm(results: Any, metric: str | None = None, *, confidence: float = 0.95) -> xr.Dataset:
-    """The interquartile mean: the mean without the lowest and the highest quarter of the seeds."""
+    """`mean` [..., step] without the lowest and the highest quarter of the seeds: the interquartile mean."""
     return aggregate(results, metric, statistic="iqm", confidence=confidence)
 
 
 def aggregate(
     results: Any, metric: str | None = None, *, statistic: str = "mean", confidence: float = 0.95
 ) -> xr.Dataset:
-    """`mean`, `median` or `iqm`, by name."""
+    """`mean`, `median` or `iqm` [..., step], by name."""
     values = scores(results, metric).transpose(..., "seed")
     statistic = checks.choice("statistic", statistic, bootstrap.STATISTICS)
     flat = values.values.reshape(-1, values.sizes["seed"])
@@ -48,7 +48,7 @@ def aggregate(
 def paired_difference(
     a: Any, b: Any, metric: str | None = None, *, statistic: str = "mean", confidence: float = 0.95
 ) -> xr.Dataset:
-    """A statistic of `a - b`, seed by seed. A pair has diverged if either run has."""
+    """A statistic [..., step] of `a - b`, seed by seed. A pair has diverged if either run has."""
     first, second = _comparable(a, b, metric)
     if not _share_seeds(first, second):
         raise InputError("A paired difference needs the same seeds on both sides.")
@@ -62,7 +62,7 @@ def paired_difference(
 def probability_of_improvement(
     a: Any, b: Any, metric: str | None = None, *, confidence: float = 0.95
 ) -> xr.Dataset:
-    """The chance that a run of `a` beats any run of `b`; a tie is half. Counts are of both sides."""
+    """The chance [..., step] that a run of `a` beats one of `b`; a tie is half. Counts are of both sides."""
     sides = _comparable(a, b, metric)
     paired = _share_seeds(*sides)
     first, second = (side.transpose(..., "seed") for side in xr.broadcast(*sides, exclude=["seed"]))
@@ -74,7 +74,7 @@ def probability_of_improvement(
 
 
 def steps_to_threshold(results: Any, threshold: float, metric: str | None = None) -> xr.DataArray:
-    """For each run, the first logged step at which the metric is at least `threshold`; infinite if none is.
+    """Each run's first logged step [..., seed] with the metric at `threshold` or above; infinite if none.
 
     Pass it to `median`, which stays finite while over half of the runs get there.
     """
@@ -86,7 +86,7 @@ def steps_to_threshold(results: Any, threshold: float, metric: str | None = None
 
 
 def summary(results: Any, metric: str | None = None, *, confidence: float = 0.95) -> pd.DataFrame:
-    """A row for each point of the grid: the three statistics at the end of training, and counts."""
+    """A table [points of the grid, columns]: the three statistics at the end of training, and counts."""
     values = final(results, metric)
     columns: dict[str, xr.DataArray] = {}
     for statistic in bootstrap.STATISTICS:
@@ -108,13 +108,13 @@ def summary(results: Any, metric: str | None = None, *, confidence: float = 0.95
 
 
 def final(results: Any, metric: str | None = None) -> xr.DataArray:
-    """Each run's score at the last logging point."""
+    """Each run's score [..., seed] at the last logging point."""
     values = scores(results, metric)
     return values.isel(step=-1, drop=True) if "step" in values.dims else values
 
 
 def scores(results: Any, metric: str | None = None) -> xr.DataArray:
-    """One metric, with a `seed` dimension. `diverged` and `finished` go with it as coordinates."""
+    """One metric [..., seed, step]. `diverged` and `finished` go with it as coordinates."""
     if isinstance(results, list | tuple) or (
         hasattr(results, "ndim") and not isinstance(results, xr.DataArray)
     ):

@@ -36,8 +36,8 @@ class Occupied(InputError):
 def load(path: Any) -> "xr.Dataset":
     """The results in a folder of `sweep` or `train`, or in its results.nc, as `sweep` returns them.
 
-    A folder can be read while it is being written. Runs that are not in it yet are NaN, and a variable
-    `finished` (grid axes..., seed) then marks the others.
+    Metrics are [grid axes..., seed, step]. A folder can be read while it is being written. Runs that are not
+    in it yet are NaN, and a variable `finished` [grid axes..., seed] then marks the others.
     """
     path = files.read_path("path", path)
     if path.is_file() and path.suffix == ".nc":

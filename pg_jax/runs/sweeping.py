@@ -67,13 +67,13 @@ def sweep(
             dictionary are labelled by its keys.
         out: A folder for the results. The same call again runs only what is not in it.
         save_policies: Keep each run's last policy in `out`, for `load_policy`.
-        callback: Called with each finished chunk, a `Dataset` over (run, step).
+        callback: Called with each finished chunk, a `Dataset` [run, step].
         chunk_size: How many runs share one call of a program. By default, what fits the cache or memory.
         devices: This host's devices to use; by default all.
 
     Returns:
-        `episode_return`, the other metrics and `steps_taken` over (grid axes..., seed, step), and `diverged`
-        over (grid axes..., seed). A list of points gives one axis, `point`.
+        `episode_return`, the other metrics and `steps_taken` as [grid axes..., seed, step], and `diverged`
+        as [grid axes..., seed]. A list of points gives one axis, `point`.
     """
     experiment = read_experiment(
         algorithm,

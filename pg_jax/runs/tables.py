@@ -13,7 +13,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def to_pandas(results: Any) -> pd.DataFrame:
-    """A `Dataset`, `Run` or folder with a row for each run and logging point, and settings as columns.
+    """A `Dataset`, `Run` or folder as a table [runs * logging points, settings and metrics].
 
     A probed quantity has one column for each estimator, such as "variance[gae]".
     """

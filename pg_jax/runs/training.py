@@ -32,7 +32,7 @@ class Run(TrainedPolicy):
     """A finished run: its policy, with `params`, `act`, `evaluate` and `save`, and how it got there.
 
     Attributes:
-        curves: `episode_return`, the other metrics and `steps_taken` over `step`, and `diverged`.
+        curves: `episode_return`, the other metrics and `steps_taken`, each [step], and `diverged`.
         state: The algorithm's whole state at the end.
     """
 
@@ -70,7 +70,7 @@ def train(
     progress: bool | None = None,
     checkpoint_seconds: float = 30,
 ) -> Run:
-    """Trains one seed.
+    """Trains one seed. The `curves` of its `Run` are [step], with one entry for each logging point.
 
     Args:
         env: Anything that `make_env` takes, with `env_params`.

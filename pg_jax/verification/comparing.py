@@ -42,6 +42,8 @@ def compare(
 ) -> Comparison:
     """A table with a row for each estimator: exact wherever it can be, and with intervals elsewhere.
 
+    Each row holds scalars: bias, variance, mean squared error and time.
+
     Args:
         estimators: A list of functions and built-ins' names, or a dictionary of them by label.
         env: A `TabularMDP`, an `LQG`, or a gymnax name or environment. By default "Catch-bsuite".

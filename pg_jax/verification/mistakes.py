@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pg_jax.trees import flatten
 from pg_jax.verification.bounds import norm
 from pg_jax.verification.case import Case
-from pg_jax.verification.program import flatten
 from pg_jax.verification.tabular import MOST_STEPS, TableWorld, at_times, exact_q
 
 MISSING_DISCOUNT = "missing gamma^t"

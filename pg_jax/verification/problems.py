@@ -19,7 +19,7 @@ from pg_jax.exact.policies import Parameters
 from pg_jax.exact.tabulation import tabulate
 from pg_jax.networks import table_policy
 from pg_jax.precision import widen
-from pg_jax.verification.program import flatten
+from pg_jax.trees import flatten
 from pg_jax.verification.simulated import QuadraticWorld, SimulatedWorld, blank_obs
 from pg_jax.verification.tabular import TableWorld
 from pg_jax.verification.world import World, features, generic_params, is_network, perturbed

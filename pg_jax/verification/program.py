@@ -102,11 +102,6 @@ def own_errors() -> Iterator[None]:
         raise refusal.error from refusal.error.__cause__
 
 
-def flatten(tree: Any) -> np.ndarray:
-    """A pytree as one float64 vector [P]."""
-    return np.concatenate([np.ravel(np.asarray(leaf, np.float64)) for leaf in jax.tree.leaves(tree)])
-
-
 def _batch(episodes: Episodes, gamma: Array, key: Array, discount_steps: bool) -> Batch:
     return assemble(*episodes, gamma=gamma, key=key, discount_steps=discount_steps, time_limit="bootstrap")
 

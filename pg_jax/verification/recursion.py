@@ -11,9 +11,9 @@ from pg_jax import estimators
 from pg_jax.checks import InputError
 from pg_jax.configured import Configured
 from pg_jax.exact.variance import moments
+from pg_jax.trees import flatten
 from pg_jax.verification.case import Evidence
 from pg_jax.verification.job import Job
-from pg_jax.verification.program import flatten
 from pg_jax.verification.tabular import TableWorld, at_times
 from pg_jax.verification.world import World
 

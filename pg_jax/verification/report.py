@@ -19,7 +19,7 @@ class Report:
     """What `verify` found. It is true only if the verdict is "unbiased".
 
     `verdict`, `method`, `mean`, `gradient`, `relative_bias`, `variance`, `scale`, `angle`, `tolerance` and
-    `detectable_bias` are those of the `worst` case.
+    `detectable_bias` are those of the `worst` case. `mean` and `gradient` are pytrees like `params`.
 
     Attributes:
         estimator: Its name, with any settings that are not the defaults.

@@ -17,12 +17,13 @@ from pg_jax.compiling import jit
 from pg_jax.critics import prediction
 from pg_jax.envs import Env, make_env
 from pg_jax.exact.lqg import LQG
-from pg_jax.networks import Policy, over_steps
+from pg_jax.networks import Policy
 from pg_jax.precision import float32, float64, widen
 from pg_jax.rollout import Trajectory
 from pg_jax.sampling import to_batch
+from pg_jax.trees import flatten, over_steps
 from pg_jax.verification.paths import into_batches
-from pg_jax.verification.program import Episodes, flatten
+from pg_jax.verification.program import Episodes
 from pg_jax.verification.world import World, critic_function, features, is_network, largest_score
 
 # A critic's output from one observation and the time.

@@ -20,8 +20,9 @@ from pg_jax.exact.chain import Chain
 from pg_jax.exact.policies import StatePolicy, all_logits
 from pg_jax.precision import float64, widen
 from pg_jax.rollout import Steps
+from pg_jax.trees import flatten
 from pg_jax.verification.paths import Listing, Paths, count_episodes, roll_out
-from pg_jax.verification.program import Episodes, flatten
+from pg_jax.verification.program import Episodes
 from pg_jax.verification.world import World, critic_function, is_network, largest_score
 
 # Up to this time limit a batch has all the rows that training would give it, used or not.

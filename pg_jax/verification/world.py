@@ -16,7 +16,8 @@ from pg_jax.compiling import jit
 from pg_jax.distributions import Categorical
 from pg_jax.networks import Network, Policy, as_function, by_value
 from pg_jax.precision import float32, float64, widen
-from pg_jax.verification.program import Episodes, flatten
+from pg_jax.trees import flatten
+from pg_jax.verification.program import Episodes
 
 # Rows, padding included, in one call of a program. It bounds the memory.
 CHUNK_ROWS = 36_000

@@ -11,9 +11,10 @@ import pytest
 import pg_jax as pg
 from pg_jax.estimators import CATALOGUE, dice_objective
 from pg_jax.precision import float64
+from pg_jax.trees import flatten
 from pg_jax.verification.enumeration import Batches
 from pg_jax.verification.problems import world_of
-from pg_jax.verification.program import Program, flatten
+from pg_jax.verification.program import Program
 
 ROOT = Path(__file__).parents[2]
 
