@@ -75,9 +75,8 @@ def scaled_rewards(scale: ReturnScale, steps: Steps, gamma: Array) -> tuple[Retu
     """The scale with `steps` added, and their rewards [T, B] over the spread of earlier returns."""
     carries = gamma * (steps.time > 0)
     running = forward_sum(steps.reward.at[0].add(carries[0] * scale.running), carries)
-    return ReturnScale(
-        merged(scale.moments, running, steps.valid), running[-1]
-    ), steps.reward / reward_spread(scale)
+    later = ReturnScale(merged(scale.moments, running, steps.valid), running[-1])
+    return later, steps.reward / reward_spread(scale)
 
 
 def reward_spread(scale: ReturnScale) -> Array:

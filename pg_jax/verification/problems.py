@@ -1,5 +1,6 @@
 """Reading what the caller asks about: the environment, the policy and its parameters, and the critic."""
 
+import functools
 import math
 from typing import Any
 
@@ -23,6 +24,9 @@ from pg_jax.trees import flatten
 from pg_jax.verification.simulated import QuadraticWorld, SimulatedWorld, blank_obs
 from pg_jax.verification.tabular import TableWorld
 from pg_jax.verification.world import World, features, generic_params, is_network, perturbed
+
+# A new table would be a new environment, whose rollout compiles again.
+_named_table = functools.lru_cache(maxsize=4)(tabulate)
 
 
 def read_critic(critic: Any) -> tuple[str, Any]:
@@ -48,8 +52,11 @@ def world_of(env: Any, policy: Any, params: Any, **settings: Any) -> World:
     name = repr(env)
     if not isinstance(env, TabularMDP | LQG):
         try:
-            given, env = env, tabulate(env)
-            name = given if isinstance(given, str) else str(getattr(given, "name", env))
+            if isinstance(env, str):
+                name, env = env, _named_table(env)
+            else:
+                given, env = env, tabulate(env)
+                name = str(getattr(given, "name", env))
         except InputError:
             env = make_env(env)
             name = env.name
