@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 Equation = Any  # a `JaxprEqn`, whose operands here are all arrays
 Form = Callable[..., Array]
@@ -25,11 +26,6 @@ def faster_form(equation: Equation) -> Form | None:
     """A function of the equation's operands that gives its result, or None where it is best left alone."""
     rule = _RULES.get(equation.primitive.name)
     return rule(equation) if rule and equation.outvars[0].aval.size else None
-
-
-def _stored(x: Array) -> Array:
-    """`x`, computed once and written in row order. XLA may otherwise fold it into all that read it."""
-    return lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
 def _product(equation: Equation) -> Form | None:
@@ -72,8 +68,13 @@ def _transposed_first(left: Array, right: Array) -> Array:
     JAX puts after a weight's gradient.
     """
     if left.shape[-1] < right.shape[-1]:
-        return _stored(left.mT) @ right
-    return (_stored(right.mT) @ left).mT
+        return _transposed(left) @ right
+    return (_transposed(right) @ left).mT
+
+
+def _transposed(x: Array) -> Array:
+    """A real copy. XLA would fold a plain `x.mT` back into the product."""
+    return with_layout_constraint(x.mT, Layout(tuple(range(x.ndim))))
 
 
 def _column_sums(equation: Equation) -> Form | None:
@@ -81,11 +82,13 @@ def _column_sums(equation: Equation) -> Form | None:
     x, axes = equation.invars[0].aval, tuple(equation.params["axes"])
     if x.dtype != jnp.float32 or axes != (x.ndim - 2,) or x.shape[-1] < _WINDOW:
         return None
-    *lead, rows, columns = x.shape
-    window = max(size for size in range(1, _WINDOW + 1) if rows % size == 0)
-    if window in (1, _WINDOW, rows) or not rows:
+    whole, rest = divmod(x.shape[-2], _WINDOW)
+    if not whole or not rest:
         return None
-    return lambda x: _stored(x.reshape(*lead, -1, window, columns).sum(-2)).sum(-2)
+    window = (*(1,) * (x.ndim - 2), _WINDOW, 1)
+    return lambda x: (
+        lax.reduce_window(x, 0.0, lax.add, window, window, "VALID").sum(-2) + x[..., -rest:, :].sum(-2)
+    )
 
 
 def _once(equation: Equation) -> Form:

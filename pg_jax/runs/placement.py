@@ -13,8 +13,10 @@ from pg_jax.checks import InputError
 
 RUNS = "runs"
 
-_CPU_CHUNK_BYTES = 5 * 2**20
+_CPU_CHUNK_BYTES = 8 * 2**20
 _MOST_ON_A_CORE = 256
+# What a chunk takes however few runs it has, as a share of a full one's work.
+_CALL_COST = 0.08
 _SHARE_OF_MEMORY = 0.25
 
 
@@ -79,5 +81,9 @@ def runs_per_chunk(placement: Placement, runs: int, run_bytes: int, hosts: int =
     else:
         fitting = int(_SHARE_OF_MEMORY * placement.devices[0].memory_stats()["bytes_limit"]) // run_bytes
     lanes = hosts * placement.workers * len(placement.devices)
-    rounds = -(-runs // (lanes * max(fitting, 1)))
-    return -(-runs // (lanes * rounds)) * len(placement.devices)
+    fitting = max(fitting, 1)
+    fewest = -(-runs // (lanes * fitting))
+    sizes = {rounds: -(-runs // (lanes * rounds)) for rounds in range(fewest, fewest + 3)}
+    # A short chunk is filled up, so one more round of smaller ones can be less work.
+    best = min(sizes, key=lambda rounds: rounds * (sizes[rounds] + _CALL_COST * fitting))
+    return sizes[best] * len(placement.devices)
