@@ -46,7 +46,7 @@ class Workload(NamedTuple):
         return self.updates * self.num_envs * self.num_steps
 
 
-# The code was profiled and tuned on A to H. I to K are held out: do not tune on them.
+# The code was profiled and tuned on A to K. L to N are held out: do not tune on them.
 WORKLOADS = {
     "A": Workload("CartPole-v1", 32, 4, 128, 4, 4, 64, 2048),
     "B": Workload("CartPole-v1", 32, 16, 32, 1, 1, 200, 2048),
@@ -59,6 +59,9 @@ WORKLOADS = {
     "I": Workload("Reacher-misc", 12, 8, 256, 6, 8, 24, 1024),
     "J": Workload("MountainCar-v0", 30, 10, 100, 4, 5, 32, 2048),
     "K": Workload("Asterix-MinAtar", 4, 48, 32, 3, 4, 32, 256),
+    "L": Workload("PointRobot-misc", 16, 32, 32, 4, 4, 48, 1024),
+    "M": Workload("Acrobot-v1", 14, 6, 150, 4, 3, 64, 1024),
+    "N": Workload("Freeway-MinAtar", 4, 16, 128, 4, 4, 16, 256),
 }
 
 
@@ -180,7 +183,7 @@ def main():
         header = ["Workload", "Seeds; envs x steps; epochs x minibatches", "pg_jax, k steps/s", "Rejax"]
         header += ["Ratio", "Over Rejax on every core", "Share of matrix rate"]
         table(header, (race(name, work, options.repeats, peak, leads) for name, work in works.items()))
-        for group in ("ABCD", "FGH", "IJK"):
+        for group in ("ABCD", "FGHIJK", "LMN"):
             if set(group) <= leads.keys():
                 print(f"Geometric mean of {group}: {statistics.geometric_mean(leads[x] for x in group):.2f}")
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from pg_jax.checks import InputError
 from pg_jax.distributions import Categorical, Distribution, Gaussian
@@ -19,6 +20,9 @@ from pg_jax.packing import most
 from pg_jax.trees import flatten_steps, put, take, where
 
 Actor = Callable[[Any], Distribution]
+
+# Marks what an environment's step gives, for `runs/cpu_forms.py`. It changes nothing by itself.
+OUTCOME = "pg_jax.outcome"
 
 # Whole episodes check whether all have ended once in this many steps.
 _STRIDE = 16
@@ -186,6 +190,7 @@ def _step(act: Actor, env: Env, position: Position, draws: tuple[Array, Array]) 
     distribution = jax.vmap(act)(position.obs)
     action = distribution.from_noise(noise)
     outcome = jax.vmap(env.step)(keys, position.state, distribution.for_env(action))
+    outcome = jax.tree.map(lambda x: checkpoint_name(x, OUTCOME), outcome)
     ends = outcome.terminated, outcome.truncated
     valid, so_far = jnp.ones_like(outcome.terminated), position.episode_return + outcome.reward
     row = Steps(position.obs, action, distribution, outcome.reward, *ends, valid, position.time, so_far)

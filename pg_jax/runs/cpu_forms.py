@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from pg_jax.rollout import OUTCOME
+
 Equation = Any  # a `JaxprEqn`, whose operands here are all arrays
 Form = Callable[..., Array]
 
@@ -26,6 +28,14 @@ def faster_form(equation: Equation) -> Form | None:
     """A function of the equation's operands that gives its result, or None where it is best left alone."""
     rule = _RULES.get(equation.primitive.name)
     return rule(equation) if rule and equation.outvars[0].aval.size else None
+
+
+def _stored(x: Array) -> Array:
+    """`x`, worked out once and written in row order. XLA may otherwise fold it into all that read it.
+
+    An `optimization_barrier` would not do: jax 0.10 drops those before it fuses.
+    """
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 def _product(equation: Equation) -> Form | None:
@@ -68,13 +78,8 @@ def _transposed_first(left: Array, right: Array) -> Array:
     JAX puts after a weight's gradient.
     """
     if left.shape[-1] < right.shape[-1]:
-        return _transposed(left) @ right
-    return (_transposed(right) @ left).mT
-
-
-def _transposed(x: Array) -> Array:
-    """A real copy. XLA would fold a plain `x.mT` back into the product."""
-    return with_layout_constraint(x.mT, Layout(tuple(range(x.ndim))))
+        return _stored(left.mT) @ right
+    return (_stored(right.mT) @ left).mT
 
 
 def _column_sums(equation: Equation) -> Form | None:
@@ -93,7 +98,13 @@ def _column_sums(equation: Equation) -> Form | None:
 
 def _once(equation: Equation) -> Form:
     """XLA takes a sine for cheap and repeats it in every kernel that needs it, but it is a library call."""
-    return lambda x: lax.optimization_barrier(equation.primitive.bind(x, **equation.params))
+    return lambda x: _stored(equation.primitive.bind(x, **equation.params))
+
+
+def _outcome(equation: Equation) -> Form | None:
+    """XLA would work out the dynamics again in each kernel that stores or resets a part of the outcome."""
+    is_key = jnp.issubdtype(equation.invars[0].aval.dtype, jax.dtypes.prng_key)
+    return _stored if equation.params["name"] == OUTCOME and not is_key else None
 
 
 def _random(equation: Equation) -> Form | None:
@@ -109,8 +120,8 @@ def _random(equation: Equation) -> Form | None:
         counter = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) if folded_in is None else folded_in
         hashed = _threefry(*jnp.broadcast_arrays(*words, counter))
         if "bit_width" in params:
-            return lax.optimization_barrier(lax.bitwise_xor(*hashed))
-        return jax.random.wrap_key_data(lax.optimization_barrier(jnp.stack(hashed, -1)), impl="threefry2x32")
+            return _stored(lax.bitwise_xor(*hashed))
+        return jax.random.wrap_key_data(_stored(jnp.stack(hashed, -1)), impl="threefry2x32")
 
     return draw
 
@@ -134,6 +145,7 @@ def _threefry(key0: Array, key1: Array, counter: Array) -> tuple[Array, Array]:
 _RULES: dict[str, Callable[[Equation], Form | None]] = {
     "dot_general": _product,
     "reduce_sum": _column_sums,
+    "name": _outcome,
     "sin": _once,
     "cos": _once,
     "random_bits": _random,

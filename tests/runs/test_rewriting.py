@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import pg_jax as pg
+from pg_jax import rollout
 from pg_jax.compiling import jit
 from pg_jax.runs.rewriting import for_cpu
 
@@ -94,5 +96,21 @@ def test_branches_and_while_loops_are_reached():
         turned = jax.lax.while_loop(lambda y: y < 3, lambda y: y + jnp.cos(y) + 2, x)
         return jax.lax.cond(x > 0, jnp.sin, jnp.negative, turned)
 
-    assert str(jax.make_jaxpr(for_cpu(wave))(0.5)).count("optimization_barrier") == 2
+    assert str(jax.make_jaxpr(for_cpu(wave))(0.5)).count("layout_constraint") == 2
     assert jax.jit(for_cpu(wave))(0.5) == jax.jit(wave)(0.5)
+
+
+@pytest.mark.parametrize("name", ["Asterix-MinAtar", "FrozenLake-misc"])
+def test_a_rollout_of_whole_numbers_is_the_same_to_the_bit(name):
+    env = pg.make_env(name)
+
+    def act(obs):
+        return pg.Categorical(jnp.zeros(env.num_actions))
+
+    def roll(key):
+        return rollout.segments(act, env, rollout.start(env, key, 3), key, 60)
+
+    key = jax.random.key(0)
+    assert rollout.OUTCOME in str(jax.make_jaxpr(roll)(key))
+    assert rollout.OUTCOME not in str(jax.make_jaxpr(for_cpu(roll))(key))
+    jax.tree.map(np.testing.assert_array_equal, jit(for_cpu(roll))(key), jit(roll)(key))

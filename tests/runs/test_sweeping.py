@@ -198,3 +198,9 @@ def test_chunks_fit_an_accelerator_and_leave_none_idle(runs, run_bytes, devices)
 def test_small_sweeps_are_spread_over_the_cores(monkeypatch, runs, size):
     monkeypatch.setattr(placement, "cores", lambda: 4)
     assert placement.runs_per_chunk(placement.place(jax.devices("cpu")[:1]), runs, 1000) == size
+
+
+def test_chunks_are_not_filled_up_where_smaller_ones_come_out_even(monkeypatch):
+    monkeypatch.setattr(placement, "cores", lambda: 2)
+    four_fit = placement._CPU_CHUNK_BYTES // 4
+    assert placement.runs_per_chunk(placement.place(jax.devices("cpu")[:1]), 30, four_fit) == 3
