@@ -163,7 +163,7 @@ def race(name, work, repeats, peak, leads):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=["first-runs", "speeds"])
     parser.add_argument("--first-run", help=argparse.SUPPRESS)
     options = parser.parse_args()

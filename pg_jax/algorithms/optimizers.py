@@ -37,10 +37,9 @@ class Optimizer(NamedTuple):
         """One step down `gradient`, and the gradient's norm before clipping."""
         # One inner product: on a CPU, a sum of squares for each leaf is slower, and slower to compile.
         flat, _ = ravel_pytree(gradient)
-        norm = jnp.sqrt(flat @ flat)
-        gradient = optax.tree.scale(
-            jnp.where(norm > self.max_grad_norm, self.max_grad_norm / norm, 1), gradient
-        )
+        norm = jnp.sqrt(jnp.vdot(flat, flat).real)
+        shrink = jnp.where(norm > self.max_grad_norm, self.max_grad_norm / norm, 1)
+        gradient = jax.tree.map(lambda leaf: (shrink * leaf).astype(leaf.dtype), gradient)
         updates, opt_state = self.transformation.update(gradient, learner.opt_state, learner.params)
         params = jax.tree.map(lambda p, u: (p + self.scale * u).astype(p.dtype), learner.params, updates)
         return Learner(params, opt_state), norm

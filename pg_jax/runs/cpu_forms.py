@@ -111,7 +111,7 @@ def _random(equation: Equation) -> Form | None:
     """JAX hashes in a loop on a CPU, which costs some 80 kernel calls for each draw. Unrolled, it is one."""
     params, key = equation.params, equation.invars[0].aval
     shape = params.get("shape", ())
-    is_default = key.dtype == jax.random.key_dtype("threefry2x32") and jax.threefry_partitionable.value
+    is_default = key.dtype == jax.random.key_dtype("threefry2x32") and equation.ctx.threefry_partitionable
     if not is_default or params.get("bit_width", 32) != 32 or math.prod(shape) >= 2**32:
         return None
 

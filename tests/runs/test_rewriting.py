@@ -87,8 +87,7 @@ def test_other_generators_and_types_are_left_alone():
     assert not is_rewritten(lambda key: jax.random.bits(key, (2,), jnp.uint8), jax.random.key(0))
     assert not is_rewritten(jnp.matmul, np.ones((3, 2), np.int32), np.ones((2, 3), np.int32))
     assert not is_rewritten(lambda x: x.sum(0), np.ones((0, 64), np.float32))
-    with jax.threefry_partitionable(False):
-        assert not is_rewritten(jax.random.bits, jax.random.key(0))
+    assert not is_rewritten(jax.threefry_partitionable(False)(jax.random.bits), jax.random.key(0))
 
 
 def test_branches_and_while_loops_are_reached():

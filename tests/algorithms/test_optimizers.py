@@ -1,0 +1,25 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import pg_jax as pg
+from pg_jax.algorithms.optimizers import Optimizer
+
+
+@pytest.mark.parametrize("second", [4.0, 4j])
+def test_clipping_goes_by_the_length_of_all_leaves(second):
+    gradient = {"a": jnp.array([3.0]), "b": jnp.array([[second]])}
+    optimizer = Optimizer(optax.sgd(1.0), max_grad_norm=2.5)
+    learner, norm = optimizer.descend(optimizer.init(optax.tree.zeros_like(gradient)), gradient)
+    assert norm == 5
+    np.testing.assert_array_equal(learner.params["a"], [-1.5])
+    np.testing.assert_array_equal(learner.params["b"], [[-second / 2]])
+
+
+def test_bfloat16_parameters_train_and_keep_their_type():
+    policy = pg.Network(lambda table, obs: obs @ table, lambda key, obs: jnp.zeros((4, 2), jnp.bfloat16))
+    run = pg.train(pg.a2c(policy=policy, hidden=()), "CartPole-v1", steps=512)
+    (table,) = jax.tree.leaves(run.params)
+    assert table.dtype == jnp.bfloat16 and jnp.all(table != 0)
