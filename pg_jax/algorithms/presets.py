@@ -35,7 +35,7 @@ _TUNED: dict[tuple[str, str], Settings] = {
     },
     ("ppo", "MountainCarContinuous-v0"): {"gamma": 0.999, "learning_rate": 3e-3, "activation": "tanh"},
     ("ppo", "MinAtar"): {**_MINATAR, "num_steps": 128, "minibatches": 8, "learning_rate": 2e-3},
-    ("ppo", "Breakout-MinAtar"): {"learning_rate": 5e-3},
+    ("ppo", "Breakout-MinAtar"): {"learning_rate": 5e-3, "entropy_bonus": 0.04},
     ("ppo", "SpaceInvaders-MinAtar"): {"learning_rate": 5e-3},
     ("trpo", "CartPole-v1"): {"anneal": False, **_RAW},
     ("trpo", "Acrobot-v1"): {"learning_rate": 3e-3, "normalize_rewards": False},
