@@ -9,10 +9,10 @@ import sys
 import numpy as np
 
 import pg_jax as pg
-from pg_jax.verification.job import Job, Options
-from pg_jax.verification.problems import world_of
-from pg_jax.verification.program import Program
-from pg_jax.verification.replicates import sample_batches
+from pg_jax.verification.methods.compiled import CompiledEstimator
+from pg_jax.verification.methods.job import Job, Options
+from pg_jax.verification.methods.sampling import sample_batches
+from pg_jax.verification.problems.reading import world_of
 
 REPEATS, EPISODES, LEVELS = 1000, 1000, (0.001, 0.2)
 
@@ -49,7 +49,9 @@ SETTINGS = {
 def false_alarms(estimator, critic, mdp, policy, params):
     # This is what `verify` runs for one case, without the other critics and targets that it also prints.
     world = world_of(mdp, policy, params, gamma=0.9)
-    job = Job(Program(pg.estimators.as_estimator(estimator), world.function, True), critic, "terminal")
+    job = Job(
+        CompiledEstimator(pg.estimators.as_estimator(estimator), world.function, True), critic, "terminal"
+    )
 
     def accuses(level, seed):
         (found,) = sample_batches(world, 2, [job], Options(level=level, episodes=EPISODES, seed=seed))

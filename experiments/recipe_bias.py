@@ -1,6 +1,6 @@
 """The worst relative bias, and the widest angle, on the battery that each recipe's own settings bring."""
 
-from timing import table
+from benchmarks.timing import table
 
 import pg_jax as pg
 

@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from pg_jax.checks import InputError
+from pg_jax._util.checks import InputError
 from pg_jax.distributions import of_action
 
 Weights = Float[Array, "T B"]

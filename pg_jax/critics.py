@@ -8,10 +8,10 @@ import optax
 from flax import struct
 from jax import Array
 
-from pg_jax import checks
+from pg_jax._util import checks
+from pg_jax._util.checks import InputError
+from pg_jax._util.configured import configure
 from pg_jax.batch import returns
-from pg_jax.checks import InputError
-from pg_jax.configured import configure
 from pg_jax.distributions import Categorical, Distribution, of_action
 from pg_jax.networks import Network, by_value
 

@@ -1,7 +1,7 @@
 """Built-in policies and networks. Each takes one observation; callers vmap."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -9,13 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pg_jax.checks import InputError
-from pg_jax.distributions import Categorical, Distribution, Gaussian
-from pg_jax.linear import Linear
+from pg_jax._util.checks import InputError
+from pg_jax.distributions import Categorical, Gaussian
 
-Policy = Callable[[Any, Any], Distribution]
-
-ACTION_MASK = "action_mask"
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "swish": jax.nn.swish}
 
 
@@ -30,6 +26,22 @@ class Network:
 
     apply: Callable[[Any, Any], Any]
     init: Callable[[Array, Any], Any]
+
+
+class Linear(nn.Module):
+    """`nn.Dense`, with the kernel's longer axis last: on a CPU its gradient is then up to 4 times faster."""
+
+    outputs: int
+    scale: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        inputs = x.shape[-1]
+        # Orthogonal weights would put a QR factorisation for each layer into every compile.
+        limit = self.scale * (3 / inputs) ** 0.5
+        kernel = self.param("kernel", _uniform, tuple(sorted((inputs, self.outputs))), limit)
+        bias = self.param("bias", nn.zeros, (self.outputs,), "float32")
+        return x @ (kernel.T if inputs > self.outputs else kernel) + bias
 
 
 class MLP(nn.Module):
@@ -119,19 +131,6 @@ class TablePolicy(nn.Module):
         return table_policy(self.param("table", nn.zeros, (obs.size, self.num_actions), "float32"), obs)
 
 
-def as_function(policy: Any) -> Policy:
-    """`policy(params, obs) -> Distribution` from such a function, a linen module or a `Network`.
-
-    A bare array is taken as logits, and an observation's "action_mask" entry is applied to them. The same
-    policy gives an equal function, so it can be a static argument of `jax.jit`.
-    """
-    if isinstance(policy, _CheckedPolicy):
-        return policy
-    if not isinstance(policy, nn.Module | Network) and not callable(policy):
-        raise InputError(f"A policy is a function policy(params, obs) or a linen module, not {policy!r}.")
-    return _CheckedPolicy(by_value(policy))
-
-
 def by_value(network: Any) -> Any:
     """`network` as a hashable: a linen module with list fields gets tuples."""
     if not isinstance(network, nn.Module):
@@ -142,42 +141,11 @@ def by_value(network: Any) -> Any:
     return network.clone(**lists) if lists else network
 
 
-def action_mask(obs: Any) -> Array | None:
-    """Which actions [A] the observation allows, if it says."""
-    return obs[ACTION_MASK] > 0 if isinstance(obs, Mapping) and ACTION_MASK in obs else None
-
-
-@dataclasses.dataclass(frozen=True)
-class _CheckedPolicy:
-    policy: Any
-
-    def __call__(self, params: Any, obs: Any) -> Distribution:
-        has_apply = isinstance(self.policy, nn.Module | Network)
-        try:
-            out = self.policy.apply(params, obs) if has_apply else self.policy(params, obs)
-        except TypeError as error:
-            error.add_note(
-                f"The policy is traced, so it must use jnp, not NumPy. It got one observation of shape "
-                f"{jax.tree.map(jnp.shape, obs)}; states and Discrete observations are one-hot by default."
-            )
-            raise
-        if isinstance(out, Array) and out.ndim == 1:
-            out = Categorical(out)
-        if not isinstance(out, Distribution):
-            found = jax.tree.map(jnp.shape, out)
-            raise InputError(
-                "A policy must return pg.Categorical(logits), pg.Gaussian(mean, log_std) or logits [A] "
-                f"for one observation, but returned {type(out).__name__} of shape {found}."
-            )
-        if isinstance(out, Gaussian):
-            return out.replace(log_std=out.log_std + jnp.zeros_like(out.mean))
-        mask = action_mask(obs)
-        if mask is not None and isinstance(out, Categorical):
-            return Categorical(jnp.where(mask, out.logits, -jnp.inf))
-        return out
-
-
 def _patches(image: Array) -> Array:
     """Every 3x3 window, [H - 2, W - 2, 9 C]. A convolution vmapped over seeds is a slow grouped one."""
     height, width = image.shape[0] - 2, image.shape[1] - 2
     return jnp.concatenate([image[i : i + height, j : j + width] for i in range(3) for j in range(3)], -1)
+
+
+def _uniform(key: Array, shape: tuple[int, ...], limit: float) -> Array:
+    return jax.random.uniform(key, shape, jnp.float32, -limit, limit)

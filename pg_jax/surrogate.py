@@ -11,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jax.interpreters.partial_eval import dce_jaxpr
 
+from pg_jax._util.checks import InputError
+from pg_jax._util.configured import Configured, configure
+from pg_jax._util.trees import over_steps, where
+from pg_jax._xla.jaxprs import inputs_read
 from pg_jax.batch import Batch
-from pg_jax.checks import InputError
-from pg_jax.configured import Configured, configure
 from pg_jax.distributions import Categorical, Distribution, Gaussian
-from pg_jax.networks import Policy, as_function
-from pg_jax.trees import over_steps, where
+from pg_jax.policy import as_function
+from pg_jax.types import Policy
 
 
 class Credit(struct.PyTreeNode):
@@ -127,8 +128,7 @@ def estimate(estimator: Any, batch: Batch, policy: Any, params: Any) -> Any:
 
 def fields_read(function: Callable[[Batch], Any], batch: Batch) -> frozenset[str]:
     """The fields of `batch` that the result of `function` depends on. Only shapes are needed."""
-    jaxpr = jax.make_jaxpr(function)(batch).jaxpr
-    _, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    used = inputs_read(function, batch)(True)
     names = [f.name for f in dataclasses.fields(batch) for _ in jax.tree.leaves(getattr(batch, f.name))]
     return frozenset(name for name, is_used in zip(names, used, strict=True) if is_used)
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from pg_jax.verification import Report, verify
+from pg_jax.verification.reporting.report import Report
+from pg_jax.verification.verify import verify
 
 
 def assert_unbiased(estimator: Any, *args: Any, **keywords: Any) -> Report:

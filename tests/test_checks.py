@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import pg_jax as pg
-from pg_jax import checks
+from pg_jax._util import checks
 
 
 @pytest.mark.parametrize("typed", [500_000, 5e5, "5e5", "500_000", " 500000\r\n", "5E5"])

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pg_jax.compiling import jit
+from pg_jax._xla.compiling import jit
 
 
 def row_sums(x):

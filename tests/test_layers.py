@@ -1,25 +1,76 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PACKAGE = Path(__file__).parent.parent / "pg_jax"
-LAYERS = ["core", "estimators", "exact", "verification", "testing", "algorithms", "runs", "cli", "__main__"]
+# A module that is not named here belongs to the core.
+LAYERS = [
+    *("_util", "_xla", "core", "collect", "estimators", "exact", "verification", "testing", "algorithms"),
+    *("storage", "runs", "analysis", "cli", "__main__"),
+]
+INTERNALS = re.compile(r"jax\.(_src|extend|interpreters|experimental)\b")
 
 
 def layer(name):
-    return LAYERS.index(name) if name in LAYERS else 0
+    return LAYERS.index(name if name in LAYERS else "core")
+
+
+def names_used(source, package):
+    """The dotted name of all that `source` imports, in any form of statement, or reaches by attribute."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package.split(".")[: package.count(".") + 2 - node.level] if node.level else []
+            module = ".".join([*base, *filter(None, [node.module])])
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            yield ast.unparse(node)
+
+
+def upward(source, package, own):
+    parts = [name.split(".")[1] for name in names_used(source, package) if name.startswith("pg_jax.")]
+    return [part for part in parts if layer(part) > layer(own)]
+
+
+def modules():
+    for path in PACKAGE.rglob("*.py"):
+        parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+        yield path, path.read_text(encoding="utf-8"), ".".join(parts[:-1]), parts[1]
 
 
 def test_imports_point_one_way():
-    upward = []
-    for path in PACKAGE.rglob("*.py"):
-        own = layer(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("pg_jax"):
-                parts = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                upward += [(path.name, part) for part in parts if layer(part) > own]
-    assert upward == []
+    assert [(path, found) for path, *module in modules() if (found := upward(*module))] == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import pg_jax.runs.loop",
+        "import os, pg_jax.runs as runs",
+        "from pg_jax import runs",
+        "from pg_jax.runs.loop import Loop",
+        "from ..runs import loop",
+        "from .. import runs",
+        "import pg_jax\ndef late():\n    return pg_jax.runs.loop",
+    ],
+)
+def test_an_upward_import_is_seen_in_every_form(source):
+    assert set(upward(source, "pg_jax.exact", "exact")) == {"runs"}
+    assert upward(source, "pg_jax.cli", "cli") == []
+
+
+def test_only_one_folder_touches_the_internals_of_jax_and_the_options_of_xla():
+    touching = {
+        own
+        for _, source, package, own in modules()
+        if any(map(INTERNALS.match, names_used(source, package))) or re.search(r"[\"']-*xla_|XLA_", source)
+    }
+    assert touching == {"_xla"}
 
 
 def test_the_maths_loads_no_plotting_storage_or_environments():

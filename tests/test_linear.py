@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax.test_util import check_grads
 
-from pg_jax.linear import Linear
+from pg_jax.networks import Linear
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 5), (5, 2), (12, 2), (9, 9)])

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pg_jax.packing import map_valid, sum_valid
+from pg_jax.collect.packing import map_valid, sum_valid
 
 RUNS, T, B = 2, 150, 5
 

@@ -1,5 +1,6 @@
 """What the driver knows of an algorithm, and the settings that all algorithms share."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -12,16 +13,18 @@ import optax
 from flax import struct
 from jax import Array
 
-from pg_jax import checks, rollout
-from pg_jax.algorithms.normalizers import Moments, merged, no_moments, normalized_obs
+from pg_jax._util import checks
+from pg_jax._util.checks import InputError
+from pg_jax._util.settings import is_none, one_of, readers, real, setting, switch, whole, widths
+from pg_jax.algorithms.normalizers import RunningMoments, merged, no_moments, normalized_obs
 from pg_jax.algorithms.optimizers import Optimizer, built, is_built, read_optimizer
-from pg_jax.algorithms.settings import is_none, one_of, readers, real, setting, switch, whole, widths
-from pg_jax.checks import InputError
+from pg_jax.collect import rollout
+from pg_jax.collect.assembly import TIME_LIMITS
+from pg_jax.collect.rollout import Position, Steps
 from pg_jax.distributions import Distribution
 from pg_jax.envs import Env
-from pg_jax.networks import ACTIVATIONS, MLP, Network, Policy, by_value
-from pg_jax.rollout import Actor, Position, Steps
-from pg_jax.sampling import TIME_LIMITS
+from pg_jax.networks import ACTIVATIONS, MLP, Network, by_value
+from pg_jax.types import Actor, Policy
 
 
 class Mean(NamedTuple):
@@ -38,7 +41,7 @@ class Agent(NamedTuple):
     """All that acting needs: the network's parameters, and the observations' moments if they are used."""
 
     params: Any
-    obs_moments: Moments | None
+    obs_moments: RunningMoments | None
 
 
 class State(struct.PyTreeNode):
@@ -205,6 +208,21 @@ class Algorithm(struct.PyTreeNode):
             position=rollout.start(env, start_key, self.num_envs) if self.steps_per_update() else None,
             memory=memory,
         )
+
+
+def read_algorithm(algorithm: Any) -> Algorithm:
+    """`algorithm`, if it is one."""
+    if not isinstance(algorithm, Algorithm):
+        raise InputError(
+            f"An algorithm such as pg.ppo() or pg.preset('ppo', env) is needed, not {algorithm!r:.100}."
+        )
+    return algorithm
+
+
+def all_settings(algorithm: Algorithm, env: Env) -> dict[str, Any]:
+    """Every value that a grid can change, by its name there."""
+    fields = dataclasses.fields(env.params) if dataclasses.is_dataclass(env.params) else ()
+    return algorithm.settings() | {f"env.{field.name}": getattr(env.params, field.name) for field in fields}
 
 
 def advanced(state: State, steps: Steps, params: Any, **changes: Any) -> tuple[State, Metrics]:

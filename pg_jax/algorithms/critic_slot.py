@@ -6,19 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pg_jax import checks
+from pg_jax._util import checks
+from pg_jax._util.checks import InputError
+from pg_jax._util.configured import Configured, configure
+from pg_jax._util.settings import is_none
 from pg_jax.algorithms.base import read_network
 from pg_jax.algorithms.optimizers import is_built
-from pg_jax.algorithms.settings import is_none
 from pg_jax.batch import Batch
-from pg_jax.checks import InputError
-from pg_jax.configured import Configured, configure
+from pg_jax.collect.assembly import assemble
+from pg_jax.collect.rollout import Steps
 from pg_jax.critics import Critic, running_mean
 from pg_jax.envs import Env
-from pg_jax.networks import Policy
-from pg_jax.rollout import Steps
-from pg_jax.sampling import assemble
 from pg_jax.surrogate import estimate, fields_read
+from pg_jax.types import Policy
 
 
 def read_critic(value: Any, current: Critic | None) -> Critic | None:

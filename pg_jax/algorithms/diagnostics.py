@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pg_jax._util.trees import flatten_steps, take
 from pg_jax.algorithms.base import Mean, Metrics
 from pg_jax.batch import Batch
-from pg_jax.rollout import Actor
-from pg_jax.trees import flatten_steps, take
+from pg_jax.types import Actor
 
 # KL needs the network once more. This many steps keep that near 1% of an update's work.
 _SAMPLED_STEPS = 32

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pg_jax._util.trees import where
 from pg_jax.batch import forward_sum
-from pg_jax.networks import ACTION_MASK
-from pg_jax.rollout import Steps
-from pg_jax.trees import where
+from pg_jax.collect.rollout import Steps
+from pg_jax.policy import ACTION_MASK
 
 _LEAST_VARIANCE = 1e-8
 # An input that has hardly varied so far would otherwise be huge when it first does.
 _LIMIT = 10.0
 
 
-class Moments(NamedTuple):
+class RunningMoments(NamedTuple):
     """The mean and variance, each shaped like one sample, of so many `samples`."""
 
     mean: Any
@@ -28,17 +28,17 @@ class Moments(NamedTuple):
 class ReturnScale(NamedTuple):
     """The moments of the discounted sum of past rewards, and that sum [B] in the running episodes."""
 
-    moments: Moments
+    moments: RunningMoments
     running: Array
 
 
-def no_moments(example: Any) -> Moments:
-    """Moments of no samples, which normalise nothing."""
+def no_moments(example: Any) -> RunningMoments:
+    """RunningMoments of no samples, which normalise nothing."""
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), example)
-    return Moments(zeros, jax.tree.map(jnp.ones_like, zeros), jnp.float32(0))
+    return RunningMoments(zeros, jax.tree.map(jnp.ones_like, zeros), jnp.float32(0))
 
 
-def merged(moments: Moments, samples: Any, valid: Array) -> Moments:
+def merged(moments: RunningMoments, samples: Any, valid: Array) -> RunningMoments:
     """`moments` with the valid ones of `samples` [T, B, ...] added."""
     added = jnp.sum(valid, dtype=jnp.float32)
     share = added / (moments.samples + added)
@@ -50,14 +50,14 @@ def merged(moments: Moments, samples: Any, valid: Array) -> Moments:
         return (1 - share) * (old + share * (new_mean - old_mean) ** 2) + share * average((x - new_mean) ** 2)
 
     means = jax.tree.map(average, samples)
-    return Moments(
+    return RunningMoments(
         jax.tree.map(lambda old, new: old + share * (new - old), moments.mean, means),
         jax.tree.map(variance, samples, means, moments.mean, moments.variance),
         moments.samples + added,
     )
 
 
-def normalized_obs(moments: Moments | None, obs: Any) -> Any:
+def normalized_obs(moments: RunningMoments | None, obs: Any) -> Any:
     """`obs` [...] standardised. An action mask is left as it is."""
     if moments is None:
         return obs

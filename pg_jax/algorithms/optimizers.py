@@ -9,8 +9,8 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from pg_jax import checks
-from pg_jax.checks import InputError
+from pg_jax._util import checks
+from pg_jax._util.checks import InputError
 
 NAMED = {"adam": optax.adam, "adamw": optax.adamw, "rmsprop": optax.rmsprop, "sgd": optax.sgd}
 

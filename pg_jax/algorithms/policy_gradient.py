@@ -8,25 +8,27 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from pg_jax import rollout
+from pg_jax._util.checks import InputError
+from pg_jax._util.configured import configure
+from pg_jax._util.settings import one_of, readers, real, setting, switch, whole
+from pg_jax._util.trees import put, take
 from pg_jax.algorithms import critic_slot
 from pg_jax.algorithms.base import Agent, Algorithm, Metrics, State, advanced
 from pg_jax.algorithms.diagnostics import critic_metrics, policy_metrics
 from pg_jax.algorithms.normalizers import ReturnScale, no_moments, normalized_obs, scaled_rewards
 from pg_jax.algorithms.optimizers import Learner, Optimizer, built
-from pg_jax.algorithms.settings import one_of, readers, real, setting, switch, whole
 from pg_jax.algorithms.updates import Minibatched, Problem, Samples, Update
 from pg_jax.batch import Batch
-from pg_jax.checks import InputError
-from pg_jax.configured import configure
+from pg_jax.collect import rollout
+from pg_jax.collect.assembly import to_batch
+from pg_jax.collect.rollout import Position, Trajectory
 from pg_jax.distributions import ClippedGaussian, Distribution, Gaussian, TanhGaussian
 from pg_jax.envs import Env
 from pg_jax.estimators import as_estimator
-from pg_jax.networks import GaussianPolicy, Policy, SoftmaxPolicy, as_function
-from pg_jax.rollout import Position, Trajectory
-from pg_jax.sampling import to_batch
+from pg_jax.networks import GaussianPolicy, SoftmaxPolicy
+from pg_jax.policy import as_function
 from pg_jax.surrogate import Credit, credit_of, estimate, returns_gradient
-from pg_jax.trees import put, take
+from pg_jax.types import Policy
 
 _SQUASHES = {"clip": None, "tanh": TanhGaussian, "clipped_score": ClippedGaussian}
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import jax
 
-from pg_jax import checks
+from pg_jax._util import checks
+from pg_jax._util.precision import float32
 from pg_jax.algorithms.base import Algorithm
 from pg_jax.algorithms.optimizers import is_built
 from pg_jax.algorithms.recipes import RECIPES
 from pg_jax.envs import Env, make_env
-from pg_jax.precision import float32
 
 Settings = dict[str, Any]
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from pg_jax._util.settings import real, whole
+from pg_jax._util.trees import flatten_steps, where
 from pg_jax.algorithms.base import Mean, Metrics
-from pg_jax.algorithms.settings import real, whole
 from pg_jax.algorithms.updates import Learners, Minibatched, Problem, descend
 from pg_jax.distributions import Distribution
-from pg_jax.trees import flatten_steps, where
 
 _SHRINK = 0.8
 # Once the residual's square has fallen this far, float32 has only rounding error left to solve for.

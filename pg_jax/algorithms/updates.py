@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from pg_jax._util.settings import real, whole
+from pg_jax._util.trees import flatten_steps, take
 from pg_jax.algorithms.base import Mean, Metrics
 from pg_jax.algorithms.optimizers import Learner, Optimizer
-from pg_jax.algorithms.settings import real, whole
 from pg_jax.algorithms.shuffling import permutation
+from pg_jax.collect.packing import sum_valid
 from pg_jax.distributions import Distribution
-from pg_jax.networks import Policy
-from pg_jax.packing import sum_valid
 from pg_jax.surrogate import Credit, surrogate
-from pg_jax.trees import flatten_steps, take
+from pg_jax.types import Policy
 
 Learners = dict[str, Learner]  # "policy", and "critic" if there is one
 

@@ -6,18 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pg_jax import rollout
+from pg_jax._util.checks import InputError
+from pg_jax._util.settings import real, switch, whole
+from pg_jax._util.trees import flatten_steps, put, take, where
 from pg_jax.algorithms.base import Algorithm, Mean, Metrics, State, advanced
-from pg_jax.algorithms.normalizers import Moments, normalized_obs
+from pg_jax.algorithms.normalizers import RunningMoments, normalized_obs
 from pg_jax.algorithms.optimizers import Learner
-from pg_jax.algorithms.settings import real, switch, whole
-from pg_jax.checks import InputError
+from pg_jax.collect import rollout
+from pg_jax.collect.packing import most
+from pg_jax.collect.rollout import Trajectory
 from pg_jax.distributions import Categorical, of_action
 from pg_jax.envs import Env
-from pg_jax.networks import Policy, as_function
-from pg_jax.packing import most
-from pg_jax.rollout import Trajectory
-from pg_jax.trees import flatten_steps, put, take, where
+from pg_jax.policy import as_function
+from pg_jax.types import Policy
 
 
 class Transitions(NamedTuple):
@@ -111,7 +112,7 @@ class QLearning(Algorithm):
         learner: Learner,
         target_params: Any,
         double_q: bool,
-        moments: Moments | None,
+        moments: RunningMoments | None,
         batch: Transitions,
         progress: Array | float,
     ) -> tuple[Learner, dict[str, Array]]:

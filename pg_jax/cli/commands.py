@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import pg_jax as pg
-from pg_jax import checks
-from pg_jax.checks import InputError
+from pg_jax._util import checks
+from pg_jax._util.checks import InputError
 from pg_jax.cli import process, reading
 from pg_jax.cli.arguments import Compare, Report, Sweep, Train, Training, Verify
 
@@ -60,8 +60,8 @@ def _verify(command: Verify) -> int:
 
 
 def _compare(command: Compare) -> int:
-    from pg_jax.runs import files
-    from pg_jax.runs.storage import COMPARISON
+    from pg_jax.storage import files
+    from pg_jax.storage.folder import COMPARISON
 
     by_label = pg.estimators.labelled(map(reading.estimator, command.estimators))
     if len(by_label) > pg.plots.MOST_LINES:
@@ -155,8 +155,8 @@ def _set_up(name: str, env_text: str, given: list[list[str]], first_look: bool =
 
 def _into(out: str | None, name: str, write: Callable[[Path], Any]) -> tuple[Any, Path]:
     """`write` into `out`, or else into the first of runs/name, runs/name-2, ... that holds nothing else."""
-    from pg_jax.runs.files import read_path
-    from pg_jax.runs.storage import Occupied
+    from pg_jax.storage.files import read_path
+    from pg_jax.storage.folder import Occupied
 
     if out is not None:
         return write(read_path("--out", out)), read_path("--out", out)
@@ -169,7 +169,7 @@ def _into(out: str | None, name: str, write: Callable[[Path], Any]) -> tuple[Any
 
 
 def _print_scores(results: Any, metric: str | None = None) -> None:
-    from pg_jax.runs.points import final_table
+    from pg_jax.analysis.score_table import final_table
 
     scores = pg.stats.scores(results, metric)
     table, left_out = final_table(scores, _MOST_ROWS)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from pg_jax.checks import InputError
+from pg_jax._util.checks import InputError
 
 MISTAKE, FAULT, INTERRUPTED = 2, 70, 130
 

@@ -4,8 +4,8 @@ import gc
 
 import platformdirs
 
-from pg_jax import checks
-from pg_jax.checks import InputError
+from pg_jax._util import checks
+from pg_jax._util.checks import InputError
 from pg_jax.cli.arguments import Sweep
 
 _CACHE_BYTES = 2**30

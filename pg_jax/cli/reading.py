@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import pg_jax as pg
-from pg_jax import checks
-from pg_jax.checks import InputError
+from pg_jax._util import checks
+from pg_jax._util.checks import InputError
 from pg_jax.cli.errors import USER_FILES
 
 _MOST_SEEDS = 10_000_000

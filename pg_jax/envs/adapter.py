@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from pg_jax.checks import InputError
+from pg_jax._util.checks import InputError
 
 
 class Outcome(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from pg_jax import checks
-from pg_jax.checks import InputError
+from pg_jax._util import checks
+from pg_jax._util.checks import InputError
+from pg_jax._util.precision import float32
 from pg_jax.envs.adapter import Env, Traits
-from pg_jax.precision import float32
 
 _NO_LIMIT = np.iinfo(np.int32).max
 _LIMIT_IS_END = ("DiscountingChain-bsuite", "BernoulliBandit-misc", "GaussianBandit-misc")

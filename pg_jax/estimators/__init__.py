@@ -1,10 +1,10 @@
 """The catalogue of estimators, each a plain function written as a user would write it."""
 
+from pg_jax.estimators.biased import batch_mean, group_normalized, length_normalized, undiscounted_steps
 from pg_jax.estimators.bootstrapped import advantage, all_action, gae, n_step, q_value, td, vtrace
 from pg_jax.estimators.control_variates import state_action_control, trajectory_control
 from pg_jax.estimators.declaration import CATALOGUE, Declaration, as_estimator, labelled
 from pg_jax.estimators.gradients import dice, dice_objective, optimal_baseline
-from pg_jax.estimators.habits import batch_mean, group_normalized, length_normalized, undiscounted_steps
 from pg_jax.estimators.monte_carlo import (
     baseline,
     geometric_horizon,

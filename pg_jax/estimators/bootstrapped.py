@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from pg_jax import checks
+from pg_jax._util import checks
 from pg_jax.batch import Batch, Weights, backward_sum, next_row
 from pg_jax.estimators.declaration import declare
 from pg_jax.surrogate import Credit

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
+from pg_jax._util.checks import InputError
 from pg_jax.batch import Batch
-from pg_jax.checks import InputError
 
 
 def need_two_episodes(name: str, batch: Batch) -> int:

@@ -7,10 +7,10 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from pg_jax import checks
-from pg_jax.checks import InputError
-from pg_jax.configured import Configured, configure
-from pg_jax.labels import distinct_labels
+from pg_jax._util import checks
+from pg_jax._util.checks import InputError
+from pg_jax._util.configured import Configured, configure
+from pg_jax._util.labels import distinct_labels
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from pg_jax._util.trees import over_steps, take
 from pg_jax.batch import Batch, forward_sum, returns
+from pg_jax.collect.packing import most
 from pg_jax.estimators.columns import need_two_episodes, sum_of_others
 from pg_jax.estimators.declaration import declare
-from pg_jax.networks import Policy, as_function
-from pg_jax.packing import most
+from pg_jax.policy import as_function
 from pg_jax.surrogate import gradient_estimator
-from pg_jax.trees import over_steps, take
+from pg_jax.types import Policy
 
 
 @declare(

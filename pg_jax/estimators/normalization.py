@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pg_jax._util.checks import InputError
+from pg_jax._util.configured import Configured, configure
 from pg_jax.batch import Batch, Weights
-from pg_jax.checks import InputError
-from pg_jax.configured import Configured, configure
 from pg_jax.estimators.declaration import as_estimator
 from pg_jax.surrogate import Credit, credit_of, returns_gradient
 

@@ -6,7 +6,7 @@ from pg_jax.exact.baselines import optimal_baseline
 from pg_jax.exact.control import optimal_values
 from pg_jax.exact.curvature import fisher, hessian, natural_gradient
 from pg_jax.exact.evaluation import gradient, objective, occupancy, q_values, values
-from pg_jax.exact.examples import random_mdp, short_corridor
+from pg_jax.exact.models.examples import random_mdp, short_corridor
 from pg_jax.exact.variance import Moments, VarianceParts, moments, variance_parts
 
 __all__ = [

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 import optax
 
-from pg_jax.checks import InputError, count, number
-from pg_jax.compiling import jit
+from pg_jax._util.checks import InputError, count, number
+from pg_jax._util.precision import float64, widen
+from pg_jax._xla.compiling import jit
 from pg_jax.exact.curvature import natural_gradient
 from pg_jax.exact.evaluation import gradient, objective
-from pg_jax.exact.lqg import LQG
-from pg_jax.exact.mdp import TabularMDP
+from pg_jax.exact.models.lqg import LQG
+from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.theorem import undiscounted_steps
-from pg_jax.precision import float64, widen
 
 
 class Ascent(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pg_jax.exact.chain import time_table
-from pg_jax.exact.mdp import TabularMDP
+from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import StatePolicy
 from pg_jax.exact.variance import Level, Recursion
 

@@ -9,9 +9,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from pg_jax.checks import InputError
-from pg_jax.exact import tables
-from pg_jax.exact.mdp import TabularMDP
+from pg_jax._util.checks import InputError
+from pg_jax.exact.models import tables
+from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.solving import TOO_RARE, Resolvent
 
 _UNDERFLOW = 1e-300

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import sparse
 
-from pg_jax.checks import InputError, number
+from pg_jax._util.checks import InputError, number
 from pg_jax.exact.chain import Chain, mix, steps_from, time_table
-from pg_jax.exact.mdp import TabularMDP, require_table
+from pg_jax.exact.models.mdp import TabularMDP, require_table
 
 _SWEEPS = 50  # of value iteration between two solves, to carry news of a distant reward
 

@@ -8,16 +8,16 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from pg_jax.checks import number
-from pg_jax.compiling import jit
-from pg_jax.exact import tables
+from pg_jax._util.checks import number
+from pg_jax._util.precision import float64
+from pg_jax._xla.compiling import jit
 from pg_jax.exact.chain import Chain
 from pg_jax.exact.differentiable import Objective
 from pg_jax.exact.evaluation import normalizer
-from pg_jax.exact.lqg import LQG
-from pg_jax.exact.mdp import TabularMDP
+from pg_jax.exact.models import tables
+from pg_jax.exact.models.lqg import LQG
+from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import Parameters, StatePolicy
-from pg_jax.precision import float64
 
 _ROWS_AT_ONCE = 16
 

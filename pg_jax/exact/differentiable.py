@@ -8,12 +8,12 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from pg_jax.checks import number
-from pg_jax.exact import tables
+from pg_jax._util.checks import number
+from pg_jax._util.precision import widen
 from pg_jax.exact.chain import Chain, read_tail
+from pg_jax.exact.models import tables
 from pg_jax.exact.policies import StatePolicy, all_logits
-from pg_jax.networks import Policy
-from pg_jax.precision import widen
+from pg_jax.types import Policy
 
 
 class Objective(struct.PyTreeNode):

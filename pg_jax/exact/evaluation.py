@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from pg_jax.checks import number
+from pg_jax._util.checks import number
 from pg_jax.exact.chain import Chain, time_table
 from pg_jax.exact.differentiable import Objective
-from pg_jax.exact.lqg import LQG
-from pg_jax.exact.mdp import TabularMDP
+from pg_jax.exact.models.lqg import LQG
+from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import StatePolicy, derivative
 
 

@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array
 from scipy.special import softmax
 
-from pg_jax.checks import InputError, number
-from pg_jax.compiling import jit
+from pg_jax._util.checks import InputError, number
+from pg_jax._util.precision import float64, widen
+from pg_jax._xla.compiling import jit
 from pg_jax.distributions import Categorical
-from pg_jax.exact import tables
 from pg_jax.exact.chain import Chain
-from pg_jax.exact.mdp import TabularMDP, require_table
-from pg_jax.networks import as_function
-from pg_jax.precision import float64, widen
+from pg_jax.exact.models import tables
+from pg_jax.exact.models.mdp import TabularMDP, require_table
+from pg_jax.policy import as_function
 
 MAX_SCORES = 2**26  # states x actions x parameters
 _CHUNK_STATES, _CHUNK_ENTRIES = 2**13, 2**22

@@ -10,7 +10,7 @@ from scipy import linalg, sparse
 from scipy.sparse import csgraph
 from scipy.sparse.linalg import LinearOperator, bicgstab, splu
 
-from pg_jax.checks import InputError
+from pg_jax._util.checks import InputError
 
 TOO_RARE = (
     "Episodes end so rarely under this policy that float64 cannot tell it from never. "

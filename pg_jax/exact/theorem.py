@@ -12,15 +12,15 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from pg_jax.checks import InputError, count, number
+from pg_jax._util.checks import InputError, count, number
+from pg_jax._util.precision import float64, widen
+from pg_jax._util.trees import flatten
 from pg_jax.exact import evaluation
 from pg_jax.exact.chain import Chain, reached
 from pg_jax.exact.differentiable import Objective
-from pg_jax.exact.mdp import TabularMDP
+from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import StatePolicy, derivative, gradient_of
 from pg_jax.exact.variance import moments
-from pg_jax.precision import float64, widen
-from pg_jax.trees import flatten
 
 _NEGLIGIBLE = 1e-18  # discounted mass at which an endless sum stops
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pg_jax.checks import InputError, choice, number
-from pg_jax.exact import tables
+from pg_jax._util.checks import InputError, choice, number
 from pg_jax.exact.chain import Chain
-from pg_jax.exact.mdp import TabularMDP
+from pg_jax.exact.models import tables
+from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import StatePolicy
 
 

@@ -8,23 +8,22 @@ from typing import Any
 import jax
 import numpy as np
 
+from pg_jax._util.keys import PROBING, key_of
 from pg_jax.algorithms.base import State, steps_taken
 from pg_jax.runs.experiment import Experiment
 from pg_jax.runs.groups import Group
 from pg_jax.runs.loop import (
     MOST_INTERVALS,
-    PROBING,
     Batching,
     Interval,
     Program,
     evaluation_program,
-    key_of,
     loop_of,
     training_programs,
 )
 from pg_jax.runs.placement import Placement
-from pg_jax.runs.policies import packed, recipe
-from pg_jax.runs.results import Chunk, Values
+from pg_jax.storage.policies import blueprint, packed
+from pg_jax.storage.results import Chunk, Values
 
 # Long enough to hide the host's work, and short enough for the progress bar and Ctrl-C.
 _CALL_SECONDS = 0.5
@@ -118,8 +117,10 @@ class Flight:
         policies = {}
         if experiment.save_policies:
             setups = {point: self.driver.group.one(point) for point in set(self.points.tolist())}
-            recipes = {point: recipe(*setup) for point, setup in setups.items()}
-            policies = packed(jax.tree.map(self.by_run, self.state.agent), [recipes[p] for p in self.points])
+            blueprints = {point: blueprint(*setup) for point, setup in setups.items()}
+            policies = packed(
+                jax.tree.map(self.by_run, self.state.agent), [blueprints[p] for p in self.points]
+            )
         return Chunk(self.points, self.seeds, values, policies)
 
     def by_run(self, array: Any) -> np.ndarray:

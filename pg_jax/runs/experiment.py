@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from pg_jax import checks
-from pg_jax.algorithms.base import Algorithm
-from pg_jax.checks import InputError
-from pg_jax.configured import Configured
+from pg_jax._util import checks
+from pg_jax._util.checks import InputError
+from pg_jax._util.configured import Configured
+from pg_jax.algorithms.base import Algorithm, read_algorithm
 from pg_jax.envs import Env, make_env
-from pg_jax.runs.fingerprints import describe, digest
 from pg_jax.runs.grids import MOST_RUNS, Grid, read_grid
-from pg_jax.runs.groups import Group, grouped, read_algorithm, spelling
+from pg_jax.runs.groups import Group, grouped, spelling
 from pg_jax.runs.loop import span
-from pg_jax.runs.results import Layout
+from pg_jax.storage.identity import describe, digest
+from pg_jax.storage.results import Layout
 
 LOG_POINTS = 50
 

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from pg_jax.checks import InputError
-from pg_jax.labels import distinct_labels, label
+from pg_jax._util.checks import InputError
+from pg_jax._util.labels import distinct_labels, label
 
 MOST_RUNS = 10_000_000
 

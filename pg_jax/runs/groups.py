@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pg_jax import checks
-from pg_jax.algorithms.base import Algorithm
-from pg_jax.checks import InputError
+from pg_jax._util import checks
+from pg_jax._util.checks import InputError
+from pg_jax.algorithms.base import Algorithm, all_settings, read_algorithm
 from pg_jax.envs import Env, make_env
-from pg_jax.runs.fingerprints import describe, digest
 from pg_jax.runs.grids import Grid
+from pg_jax.storage.identity import describe, digest
 
 
 class Structure(NamedTuple):
@@ -63,21 +63,6 @@ def applied(algorithm: Algorithm, env: Env, changes: Mapping[str, Any]) -> tuple
     of_env = {name.removeprefix("env."): value for name, value in changes.items() if name not in own}
     algorithm = read_algorithm(own.pop("algorithm", algorithm))
     return algorithm.with_settings(own) if own else algorithm, make_env(env, of_env or None)
-
-
-def read_algorithm(algorithm: Any) -> Algorithm:
-    """`algorithm`, if it is one."""
-    if not isinstance(algorithm, Algorithm):
-        raise InputError(
-            f"An algorithm such as pg.ppo() or pg.preset('ppo', env) is needed, not {algorithm!r:.100}."
-        )
-    return algorithm
-
-
-def all_settings(algorithm: Algorithm, env: Env) -> dict[str, Any]:
-    """Every value that a grid can change, by its name there."""
-    fields = dataclasses.fields(env.params) if dataclasses.is_dataclass(env.params) else ()
-    return algorithm.settings() | {f"env.{field.name}": getattr(env.params, field.name) for field in fields}
 
 
 def spelling(algorithm: Algorithm, env: Env, name: str) -> str:

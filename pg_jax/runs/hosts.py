@@ -11,7 +11,8 @@ from typing import Any
 
 import jax
 
-from pg_jax.checks import InputError
+from pg_jax._util.checks import InputError
+from pg_jax._xla.distributed import coordinator_client
 
 # Hosts wait for each other as long as a sweep takes. JAX ends them all when one stops answering.
 _WAIT_MS = 30 * 24 * 3600 * 1000
@@ -22,10 +23,7 @@ def gather(value: Any) -> list[Any]:
     """Every host's `value`, which must be JSON. It returns once all have given theirs."""
     if jax.process_count() == 1:
         return [value]
-    # The coordinator's key-value store has no public name. Collectives would time out while a host works.
-    from jax._src.distributed import global_state
-
-    client: Any = global_state.client
+    client = coordinator_client()
     meeting = f"pg_jax/{next(_MEETINGS)}"
     client.key_value_set(f"{meeting}/{jax.process_index()}", json.dumps(value))
     hosts = range(jax.process_count())

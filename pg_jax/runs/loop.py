@@ -6,26 +6,24 @@ logging points change no program, and nothing that happens between calls can cha
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pg_jax._util.keys import EVALUATION, key_of
+from pg_jax._util.precision import float32
+from pg_jax._util.trees import where
+from pg_jax._xla.compiling import COMPILER_OPTIONS, cpu_loop_options
+from pg_jax._xla.jaxprs import made_bytes, size_in_bytes
+from pg_jax._xla.rewriting import for_cpu
 from pg_jax.algorithms.base import State
-from pg_jax.compiling import COMPILER_OPTIONS, cpu_loop_options
-from pg_jax.precision import float32
 from pg_jax.runs.groups import Group, Structure
 from pg_jax.runs.placement import Placement, cores, spec
-from pg_jax.runs.rewriting import for_cpu
-from pg_jax.trees import where
-
-# Folded into a seed's key. Training splits that key, which takes only the small numbers.
-EVALUATION, PROBING = 2**31, 2**31 + 1
 
 # In one call of `advance`.
 MOST_INTERVALS = 32
@@ -41,12 +39,6 @@ class Interval(NamedTuple):
     means: Any
     steps: Any
     diverged: Any
-
-
-def key_of(seed: Any, *streams: Any) -> Array:
-    """The key of a seed, or of a stream derived from it. Only threefry draws the same under `vmap`."""
-    key = jax.random.key(seed, impl="threefry2x32")
-    return functools.reduce(lambda key, stream: jax.random.fold_in(key, jnp.uint32(stream)), streams, key)
 
 
 def span(start: int, stop: int, total: int) -> np.ndarray:
@@ -68,8 +60,8 @@ class Loop:
         # A rough working set: the state, and a few arrays like the largest that an update makes. Padded
         # episodes keep many more of that size alive.
         arrays = 4 if structure.tree.unflatten(leaves)[0].steps_per_update() else 16
-        largest = max(_made_bytes(step.jaxpr.jaxpr))
-        self.run_bytes = sum(map(_bytes, jax.tree.leaves(self.state))) + arrays * largest
+        largest = max(made_bytes(step.jaxpr.jaxpr))
+        self.run_bytes = sum(map(size_in_bytes, jax.tree.leaves(self.state))) + arrays * largest
 
     def _init(self, leaves: list[Array], seed: Array) -> State:
         algorithm, env = self.structure.tree.unflatten(leaves)
@@ -217,15 +209,3 @@ def _strongly_typed(tree: Any) -> Any:
 
 def _as_float(words: Array) -> Array:
     return jnp.float32(words[0]) * 2.0**32 + jnp.float32(words[1])
-
-
-def _bytes(shape: Any) -> int:
-    return shape.size * shape.dtype.itemsize
-
-
-def _made_bytes(jaxpr: Any) -> Iterator[int]:
-    """The size of every array that a program makes."""
-    for equation in jaxpr.eqns:
-        yield from (_bytes(v.aval) for v in equation.outvars if hasattr(v.aval, "dtype"))
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from _made_bytes(inner)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from pg_jax.checks import InputError
+from pg_jax._util.checks import InputError
 
 RUNS = "runs"
 

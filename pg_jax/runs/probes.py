@@ -13,26 +13,28 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from pg_jax import checks, exact, rollout
+from pg_jax import exact
+from pg_jax._util import checks
+from pg_jax._util.checks import InputError
+from pg_jax._util.configured import Configured
+from pg_jax._util.trees import flatten
+from pg_jax._xla.compiling import jit
 from pg_jax.algorithms.base import Agent, Algorithm, State
 from pg_jax.algorithms.normalizers import normalized_obs, reward_spread
 from pg_jax.algorithms.policy_gradient import PolicyGradient
 from pg_jax.batch import Batch
-from pg_jax.checks import InputError
-from pg_jax.compiling import jit
-from pg_jax.configured import Configured
+from pg_jax.collect import rollout
+from pg_jax.collect.assembly import to_batch
 from pg_jax.critics import named_outputs, prediction
 from pg_jax.distributions import Distribution
 from pg_jax.envs import Env
 from pg_jax.estimators import labelled
 from pg_jax.estimators.declaration import several
-from pg_jax.exact.mdp import TabularMDP
-from pg_jax.exact.tabulation import tabulate
-from pg_jax.networks import Policy
-from pg_jax.runs.fingerprints import describe, digest
-from pg_jax.sampling import to_batch
+from pg_jax.exact.models.mdp import TabularMDP
+from pg_jax.exact.tabulation.tabulate import tabulate
+from pg_jax.storage.identity import describe, digest
 from pg_jax.surrogate import estimate, fields_read
-from pg_jax.trees import flatten
+from pg_jax.types import Policy
 
 
 class Probe:

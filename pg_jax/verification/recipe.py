@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pg_jax.checks import InputError
-from pg_jax.configured import Configured
+from pg_jax._util.checks import InputError
+from pg_jax._util.configured import Configured
 from pg_jax.estimators import as_estimator, normalized, reward_to_go
-from pg_jax.verification.layout import percent
-from pg_jax.verification.mistakes import MISSING_DISCOUNT
-from pg_jax.verification.report import Report
+from pg_jax.verification.reporting.formatting import percent
+from pg_jax.verification.reporting.mistakes import MISSING_DISCOUNT
+from pg_jax.verification.reporting.report import Report
 
 _SETTINGS = ("gamma", "critic", "time_limit", "discount_steps")
 

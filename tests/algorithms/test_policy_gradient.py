@@ -8,8 +8,8 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import pg_jax as pg
+from pg_jax._xla.compiling import jit
 from pg_jax.algorithms import normalizers
-from pg_jax.compiling import jit
 from pg_jax.estimators import CATALOGUE
 from tests.probe_envs import Scripted, box
 

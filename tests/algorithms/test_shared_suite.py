@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import pg_jax as pg
+from pg_jax._xla.compiling import jit
 from pg_jax.algorithms.base import Algorithm
 from pg_jax.algorithms.recipes import RECIPES
-from pg_jax.compiling import jit
 
 GAMMA = 0.5
 SMALL = {"hidden": (), "gamma": GAMMA, "learning_rate": 0.05, "anneal": True, "num_envs": 16}

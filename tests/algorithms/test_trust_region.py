@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pg_jax as pg
-from pg_jax.compiling import jit
+from pg_jax._xla.compiling import jit
 from tests.probe_envs import Scripted
 
 ONE_LOGIT = pg.Network(lambda logit, obs: jnp.array([0, logit]), lambda key, obs: jnp.float32(0))

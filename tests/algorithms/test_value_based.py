@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import pg_jax as pg
-from pg_jax.compiling import jit
+from pg_jax._xla.compiling import jit
 from tests.probe_envs import Scripted
 
 CLOCK = pg.make_env(Scripted(1000, lambda state, action: 1.0))

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import pg_jax as pg
+from pg_jax._util.precision import float64
+from pg_jax._util.trees import flatten
 from pg_jax.estimators import CATALOGUE, dice_objective
-from pg_jax.precision import float64
-from pg_jax.trees import flatten
-from pg_jax.verification.enumeration import Batches
-from pg_jax.verification.problems import world_of
-from pg_jax.verification.program import Program
+from pg_jax.verification.methods.compiled import CompiledEstimator
+from pg_jax.verification.methods.enumeration import Batches
+from pg_jax.verification.problems.reading import world_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -81,7 +81,7 @@ def test_needs_q_is_declared_by_those_that_read_q():
     mdp = pg.exact.random_mdp(num_states=2, num_actions=2, horizon=2)
     world = world_of(mdp, None, None, gamma=0.9, own_critic=np.ones(2))
     for name, estimator in CATALOGUE.items():
-        program = Program(pg.configure(estimator), world.function, True)
+        program = CompiledEstimator(pg.configure(estimator), world.function, True)
         episodes = world.episodes(Batches(world, 2).paths(np.arange(1)), "own", "terminal")
         if estimator.declaration.needs_q:
             with pytest.raises(pg.InputError, match="q_values"):

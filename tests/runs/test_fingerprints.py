@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import pg_jax as pg
-from pg_jax.runs.fingerprints import describe, differences
+from pg_jax.storage.identity import describe, differences
 
 SOURCE = """
 import dataclasses, functools, logging

@@ -9,7 +9,7 @@ from gymnax.wrappers import FlattenObservationWrapper
 
 import pg_jax as pg
 from pg_jax.algorithms.base import Agent
-from pg_jax.runs.policies import TrainedPolicy
+from pg_jax.storage.policies import TrainedPolicy
 from tests.runs.toys import ENV, sweep, walk
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pg_jax as pg
-from pg_jax.verification.comparison import Comparison, Row
+from pg_jax.verification.reporting.estimator_table import Comparison, Row
 from tests.runs.test_sweeping import Peek
 from tests.runs.toys import ENV, sweep, walk
 

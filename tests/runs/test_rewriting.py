@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pg_jax as pg
-from pg_jax import rollout
-from pg_jax.compiling import jit
-from pg_jax.runs.rewriting import for_cpu
+from pg_jax._xla.compiling import jit
+from pg_jax._xla.cpu_forms import OUTCOME
+from pg_jax._xla.rewriting import for_cpu
+from pg_jax.collect import rollout
 
 EPS = np.finfo(np.float32).eps
 
@@ -110,6 +111,6 @@ def test_a_rollout_of_whole_numbers_is_the_same_to_the_bit(name):
         return rollout.segments(act, env, rollout.start(env, key, 3), key, 60)
 
     key = jax.random.key(0)
-    assert rollout.OUTCOME in str(jax.make_jaxpr(roll)(key))
-    assert rollout.OUTCOME not in str(jax.make_jaxpr(for_cpu(roll))(key))
+    assert OUTCOME in str(jax.make_jaxpr(roll)(key))
+    assert OUTCOME not in str(jax.make_jaxpr(for_cpu(roll))(key))
     jax.tree.map(np.testing.assert_array_equal, jit(for_cpu(roll))(key), jit(roll)(key))

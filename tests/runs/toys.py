@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import pg_jax as pg
+from pg_jax._util.settings import real, whole
 from pg_jax.algorithms.base import Agent, Algorithm, Mean, State
-from pg_jax.algorithms.settings import real, whole
 
 ENV = "CartPole-v1"
 

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pg_jax as pg
+from pg_jax._util.precision import float64
+from pg_jax.collect.assembly import assemble
 from pg_jax.estimators import baseline, gae, reward_to_go
-from pg_jax.precision import float64
-from pg_jax.sampling import assemble
-from pg_jax.verification.paths import Listing, count_episodes
-from pg_jax.verification.problems import world_of
+from pg_jax.verification.problems.paths import Listing, count_episodes
+from pg_jax.verification.problems.reading import world_of
 
 MDP = pg.exact.random_mdp(1, num_states=3, num_actions=2, num_terminal=1, horizon=3)
 PARAMS = np.random.default_rng(0).normal(size=(3, 2))

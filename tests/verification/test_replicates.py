@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import pg_jax as pg
 from pg_jax.estimators import reward_to_go
-from pg_jax.verification.bounds import LOOKS, Tally
+from pg_jax.verification.methods.bounds import LOOKS, Tally
 
 MDP = pg.exact.random_mdp(1, num_states=3, num_actions=2, num_terminal=1, horizon=3)
 SAMPLED = {"method": "sampling", "batch_size": 2}

@@ -1,0 +1,57 @@
+"""Settings as dataclass fields that know how to read what a user gives for them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from flax import struct
+
+from pg_jax._util import checks
+
+Reader = Callable[[str, Any], Any]
+
+
+def setting(default: Any, read: Reader, static: bool = True) -> Any:
+    """A field that users can set. `read(name, value)` checks and converts the value."""
+    return struct.field(pytree_node=not static, default=default, metadata={"read": read})
+
+
+def real(default: float | None, low: float = 0, high: float = math.inf) -> Any:
+    """A float, which is a leaf and so sweeps in one compile."""
+    return setting(default, functools.partial(checks.number, low=low, high=high), static=False)
+
+
+def whole(default: int | None, low: int = 1) -> Any:
+    """A count, which is static."""
+    return setting(default, functools.partial(checks.count, low=low))
+
+
+def switch(default: bool) -> Any:
+    """A boolean, which is static."""
+    return setting(default, checks.flag)
+
+
+def one_of(default: str, known: Any) -> Any:
+    """A name, which is static."""
+    return setting(default, lambda name, value: checks.choice(name, value, known))
+
+
+def readers(part: Any) -> dict[str, Reader]:
+    """The settings of a dataclass, each with its reader."""
+    return {f.name: f.metadata["read"] for f in dataclasses.fields(part) if "read" in f.metadata}
+
+
+def is_none(value: Any) -> bool:
+    """None, as given in Python or typed on the command line."""
+    return value is None or (isinstance(value, str) and value.strip().lower() == "none")
+
+
+def widths(name: str, value: Any) -> tuple[int, ...]:
+    """Layer widths from (64, 64), [64, 64], 64, "64x64" or "64,64"; () or "none" for no hidden layer."""
+    if is_none(value):
+        return ()
+    if isinstance(value, str):
+        value = value.strip("()[] ").lower().replace("x", ",").replace(",", " ").split()
+    return tuple(checks.count(name, width) for width in (value if hasattr(value, "__iter__") else [value]))

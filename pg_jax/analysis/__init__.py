@@ -1,0 +1,5 @@
+"""What is made of results: statistics, plots, the report page and exports."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submodules=["plots", "stats"])

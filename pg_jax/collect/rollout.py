@@ -1,0 +1,225 @@
+"""Acting in B copies of an environment: whole episodes, or segments that run on through resets.
+
+Only the policy and the dynamics are inside the loop. Noise, keys and small start states are drawn before
+it, and critics and log-probabilities are computed after it, each in one batched call.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from pg_jax._util.checks import InputError
+from pg_jax._util.trees import flatten_steps, put, take, where
+from pg_jax._xla.cpu_forms import OUTCOME
+from pg_jax.collect.packing import most
+from pg_jax.distributions import Categorical, Distribution, Gaussian
+from pg_jax.envs import Env, Outcome
+from pg_jax.types import Actor
+
+# Whole episodes check whether all have ended once in this many steps.
+_STRIDE = 16
+# Start states up to this size are drawn ahead for every step; larger ones would fill the cache.
+_SMALL_START_BYTES = 256
+
+
+class Position(NamedTuple):
+    """Where B environments stand: every leaf is [B, ...]."""
+
+    obs: Any
+    state: Any
+    time: Array
+    episode_return: Array
+
+
+class Steps(NamedTuple):
+    """What happened: every leaf is [T, B, ...]. `distribution` is the policy that acted."""
+
+    obs: Any
+    action: Array
+    distribution: Distribution
+    reward: Array
+    terminated: Array
+    truncated: Array
+    valid: Array
+    time: Array
+    episode_return: Array  # the undiscounted return so far, this row's reward included
+
+
+class Trajectory(struct.PyTreeNode):
+    """Steps, with the true next observations that are not in the next row.
+
+    Attributes:
+        last_obs: [K, B, ...]. Row `t // gap` follows a truncation at row t, and the last follows row T - 1.
+        gap: The least number of rows between two truncations of one column.
+        padded: Each column is one episode and then padding.
+    """
+
+    steps: Steps
+    last_obs: Any
+    gap: int = struct.field(pytree_node=False)
+    padded: bool = struct.field(pytree_node=False)
+
+    def map_obs(self, function: Callable[[Any], Any]) -> "Trajectory":
+        """With `function`, which broadcasts over leading axes, applied to all observations."""
+        return self.replace(
+            steps=self.steps._replace(obs=function(self.steps.obs)), last_obs=function(self.last_obs)
+        )
+
+    def following(self, at_obs: Array, at_last_obs: Array) -> Array:
+        """A quantity at each true next state [T, B, ...], from its values at `obs` and at `last_obs`.
+
+        After a termination and on padding the result is finite but has no meaning.
+        """
+        in_next_row = jnp.concatenate([at_obs[1:], at_last_obs[-1:]])
+        after_truncation = take(at_last_obs, jnp.arange(len(at_obs)) // self.gap)
+        return where(self.steps.truncated, after_truncation, in_next_row)
+
+
+def start(env: Env, key: Array, num_envs: int) -> Position:
+    """`num_envs` environments at the start of an episode."""
+    obs, state = jax.vmap(env.reset)(jax.random.split(key, num_envs))
+    return Position(obs, state, jnp.zeros(num_envs, jnp.int32), jnp.zeros(num_envs, jnp.float32))
+
+
+def segments(
+    act: Actor, env: Env, position: Position, key: Array, num_steps: int
+) -> tuple[Position, Trajectory]:
+    """`num_steps` steps on from `position`, resetting wherever an episode ends."""
+    num_envs = len(position.time)
+    gap = min(env.traits.truncation_gap, num_steps)
+    draw_key, reset_key = jax.random.split(key)
+    reset_keys = jax.random.split(reset_key, (num_steps, num_envs))
+    start_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(position)) // num_envs
+    ahead = env.traits.plain_step and start_bytes <= _SMALL_START_BYTES
+    resets = jax.vmap(jax.vmap(env.reset))(reset_keys) if ahead else reset_keys
+
+    def advance(carry: tuple[Position, Any], inputs: Any) -> tuple[tuple[Position, Any], Steps]:
+        position, cut_obs = carry
+        window, draws, reset = inputs
+        row, outcome = _step(act, env, position, draws)
+        restart = outcome.restart or (reset if ahead else jax.vmap(env.reset)(reset))
+        ended = row.terminated | row.truncated
+        position = where(ended, Position(*restart, *map(jnp.zeros_like, position[2:])), _moved(row, outcome))
+        if gap == num_steps:
+            cut_obs = where(row.truncated[None], jax.tree.map(lambda x: x[None], outcome.obs), cut_obs)
+        else:
+            cut_obs = put(cut_obs, where(row.truncated, outcome.obs, take(cut_obs, window)), window)
+        return (position, cut_obs), row
+
+    windows = jnp.arange(num_steps) // gap
+    cut_obs = _repeat(position.obs, -(-num_steps // gap))
+    inputs = (windows, _draw(act, env, position, draw_key, num_steps), resets)
+    (position, cut_obs), steps = jax.lax.scan(advance, (position, cut_obs), inputs)
+    last_obs = jax.tree.map(lambda cut, last: jnp.concatenate([cut, last[None]]), cut_obs, position.obs)
+    return position, Trajectory(steps, last_obs, gap, padded=False)
+
+
+def episodes(act: Actor, env: Env, key: Array, num_envs: int, limit: int | None = None) -> Trajectory:
+    """One whole episode in each of `num_envs` columns, padded to the time limit or cut at `limit`."""
+    limit = episode_limit(env, limit)
+    start_key, key = jax.random.split(key)
+    position = start(env, start_key, num_envs)
+    stride = min(_STRIDE, limit)
+
+    # Padding shows the first observation and its likeliest action, at which any policy is finite.
+    first = jax.vmap(act)(position.obs)
+    no, zero = jnp.zeros(num_envs, bool), position.episode_return
+    padding = _repeat(Steps(position.obs, first.mode(), first, zero, no, no, no, position.time, zero), stride)
+
+    def record(stored: Steps, steps: Steps, index: Array) -> Steps:
+        return put(stored, where(steps.valid, steps, padding), index)
+
+    position, stored = _run_out(act, env, position, key, limit, record, _repeat(padding, -(-limit // stride)))
+    steps = jax.tree.map(lambda x: x[:limit], flatten_steps(stored))
+    last_obs = where(jnp.any(steps.terminated, axis=0), take(steps.obs, jnp.int32(0)), position.obs)
+    return Trajectory(steps, _repeat(last_obs, 1), limit, padded=True)
+
+
+def episode_returns(act: Actor, env: Env, key: Array, num_envs: int, limit: int | None = None) -> Array:
+    """The undiscounted returns [num_envs] of as many whole episodes, storing nothing else."""
+    start_key, key = jax.random.split(key)
+    position = start(env, start_key, num_envs)
+    position, _ = _run_out(act, env, position, key, episode_limit(env, limit), lambda *_: None, None)
+    return position.episode_return
+
+
+def episode_limit(env: Env, limit: int | None) -> int:
+    """The most steps that a whole episode can take."""
+    limits = [steps for steps in (env.horizon, limit) if steps is not None]
+    if not limits:
+        raise InputError(
+            f"Whole episodes need a time limit, and {env.name} has none. Give it one, as in "
+            "mdp.replace(horizon=100), or cut the episodes of pg.reinforce with num_steps."
+        )
+    return min(limits)
+
+
+def _run_out(
+    act: Actor, env: Env, position: Position, key: Array, limit: int, record: Callable[..., Any], stored: Any
+) -> tuple[Position, Any]:
+    """Steps until every episode has ended. An ended one stays at its last observation."""
+    stride = min(_STRIDE, limit)
+
+    def advance(carry: tuple[Position, Array], draws: Any) -> tuple[tuple[Position, Array], Steps]:
+        position, alive = carry
+        row, outcome = _step(act, env, position, draws)
+        row = row._replace(valid=alive, truncated=row.truncated | (row.time + 1 >= limit))
+        return (where(alive, _moved(row, outcome), position), alive & ~row.terminated & ~row.truncated), row
+
+    def one_stride(carry: Any) -> Any:
+        index, position, alive, stored = carry
+        draws = _draw(act, env, position, jax.random.fold_in(key, index), stride)
+        (position, alive), steps = jax.lax.scan(advance, (position, alive), draws)
+        return index + 1, position, alive, record(stored, steps, index)
+
+    carry = (jnp.int32(0), position, jnp.ones(len(position.time), bool), stored)
+    _, position, _, stored = jax.lax.while_loop(lambda carry: most(jnp.any(carry[2])), one_stride, carry)
+    return position, stored
+
+
+def _step(act: Actor, env: Env, position: Position, draws: tuple[Array, Array]) -> tuple[Steps, Outcome]:
+    noise, keys = draws
+    distribution = jax.vmap(act)(position.obs)
+    action = distribution.from_noise(noise)
+    outcome = jax.vmap(env.step)(keys, position.state, distribution.for_env(action))
+    outcome = jax.tree.map(lambda x: checkpoint_name(x, OUTCOME), outcome)
+    ends = outcome.terminated, outcome.truncated
+    valid, so_far = jnp.ones_like(outcome.terminated), position.episode_return + outcome.reward
+    row = Steps(position.obs, action, distribution, outcome.reward, *ends, valid, position.time, so_far)
+    return row, outcome
+
+
+def _moved(row: Steps, outcome: Outcome) -> Position:
+    return Position(outcome.obs, outcome.state, row.time + 1, row.episode_return)
+
+
+def _draw(act: Actor, env: Env, position: Position, key: Array, num_steps: int) -> tuple[Array, Array]:
+    """Action noise and step keys, [num_steps, B, ...]."""
+    shapes = jax.eval_shape(jax.vmap(act), position.obs)
+    _check_fit(shapes, env)
+    noise_key, step_key = jax.random.split(key)
+    return shapes.noise(noise_key, (num_steps,)), jax.random.split(step_key, (num_steps, len(position.time)))
+
+
+def _check_fit(shapes: Distribution, env: Env) -> None:
+    if env.num_actions is None:
+        wanted, fits = f"a Gaussian with a mean of shape ({env.action_size},)", isinstance(shapes, Gaussian)
+    else:
+        wanted, fits = (
+            f"a Categorical with logits of shape ({env.num_actions},)",
+            isinstance(shapes, Categorical),
+        )
+    shape = jax.tree.leaves(shapes)[0].shape[1:]
+    if not fits or shape != (env.num_actions or env.action_size,):
+        raise InputError(
+            f"{env.name} needs {wanted}, but the policy gives a {type(shapes).__name__} of {shape}."
+        )
+
+
+def _repeat(tree: Any, times: int) -> Any:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (times, *x.shape)), tree)

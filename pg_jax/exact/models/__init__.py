@@ -1,0 +1,1 @@
+"""Environments whose gradient is known: finite MDPs and LQG."""

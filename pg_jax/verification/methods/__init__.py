@@ -1,0 +1,1 @@
+"""How an estimator's mean is found: by enumeration, recursion or sampling."""

@@ -1,0 +1,1 @@
+"""From the evidence to a verdict, a diagnosis and a table."""

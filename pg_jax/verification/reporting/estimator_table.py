@@ -1,0 +1,121 @@
+"""`Comparison`: the table that `compare` returns."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from pg_jax._util import checks
+from pg_jax.verification.reporting import formatting
+from pg_jax.verification.reporting.case import plain
+from pg_jax.verification.reporting.formatting import percent
+
+Range = tuple[float, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One estimator's figures. An interval is None where its figure is exact.
+
+    Attributes:
+        method: "enumeration", "recursion" or "sampling", for the variance.
+        relative_bias: `‖mean - gradient‖ / ‖gradient‖`, or None with no exact gradient.
+        variance: The trace of the covariance of one batch's estimate.
+        mse: `E ‖estimate - gradient‖²`, or None with no exact gradient.
+        seconds: For one batch's estimate, in float64 and among many under `vmap`.
+        batches: How many were listed or sampled.
+    """
+
+    estimator: str
+    method: str
+    relative_bias: float | None
+    bias_interval: Range | None
+    variance: float
+    variance_interval: Range | None
+    mse: float | None
+    mse_interval: Range | None
+    seconds: float
+    batches: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """Estimators side by side at one policy. Iterate over its rows, or take one by its label.
+
+    `gradient_norm` is the length of the exact gradient, or None where there is none.
+    """
+
+    env: str
+    gamma: float
+    batch_size: int
+    critic: str
+    time_limit: str
+    gradient_norm: float | None
+    rows: tuple[Row, ...]
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, label: str) -> Row:
+        by_label = {row.estimator: row for row in self.rows}
+        return by_label[label if label in by_label else checks.choice("estimator", label, by_label)]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for strict JSON: the setting, and `rows` as a list."""
+        return plain(dataclasses.asdict(self))
+
+    def to_pandas(self) -> Any:
+        """A `DataFrame` indexed by label. An interval is two columns, equal if the figure is exact."""
+        import pandas as pd
+
+        def record(row: Row) -> dict[str, Any]:
+            fields = dataclasses.asdict(row)
+            for stem, figure in (("bias", "relative_bias"), ("variance", "variance"), ("mse", "mse")):
+                ends = fields.pop(f"{stem}_interval") or (fields[figure], fields[figure])
+                fields[f"{figure}_low"], fields[f"{figure}_high"] = ends
+            return {name: float("nan") if value is None else value for name, value in fields.items()}
+
+        return pd.DataFrame(map(record, self.rows)).set_index("estimator")
+
+    def __repr__(self) -> str:
+        return formatting.as_text(*self._parts())
+
+    def _repr_html_(self) -> str:
+        return formatting.as_html(*self._parts())
+
+    def _parts(self) -> tuple[str, formatting.Cells, list[str]]:
+        heading = (
+            f"{self.env}, gamma {self.gamma:g}, B = {self.batch_size}, {self.critic} critic, "
+            f'time_limit="{self.time_limit}"'
+        )
+        table = [["estimator", "relative bias", "variance", "mean squared error", "time", "method"]]
+        for row in self.rows:
+            bias = _cell(row.relative_bias, row.bias_interval, _bias)
+            spreads = _cell(row.variance, row.variance_interval), _cell(row.mse, row.mse_interval)
+            table.append([row.estimator, bias, *spreads, f"{1e6 * row.seconds:,.1f} us", row.method])
+        if self.gradient_norm is None:
+            table = [[cells[0], cells[2], *cells[4:]] for cells in table]
+            notes = [
+                "There is no exact gradient here, so there is no bias to show: these are sampled variances."
+            ]
+        else:
+            notes = [
+                f"The exact gradient has length {self.gradient_norm:.4g}. Figures without brackets are exact."
+            ]
+        if batches := max(row.batches * (row.method == "sampling") for row in self.rows):
+            notes.append(f"Brackets are 95% intervals, from {batches:,} sampled batches that the rows share.")
+        return heading, table, notes
+
+
+def _bias(share: float) -> str:
+    return "0" if share < 1e-10 else percent(share)
+
+
+def _cell(figure: float | None, interval: Range | None, show: Any = "{:.4g}".format) -> str:
+    if figure is None:
+        return "unknown"
+    if not figure < float("inf"):
+        return "not finite"
+    return show(figure) + ("" if interval is None else f" [{show(interval[0])}, {show(interval[1])}]")

@@ -1,0 +1,217 @@
+"""`Report`: the verdict and its diagnosis, as text, as HTML and as plain data."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from pg_jax.collect.assembly import TIME_LIMITS
+from pg_jax.verification.problems.tabular import TableWorld
+from pg_jax.verification.reporting import formatting
+from pg_jax.verification.reporting.case import Case
+from pg_jax.verification.reporting.formatting import percent
+from pg_jax.verification.reporting.mistakes import ADVICE
+
+_SEVERITY = {"unbiased": 0, "inconclusive": 1, "biased": 2}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """What `verify` found. It is true only if the verdict is "unbiased".
+
+    `verdict`, `method`, `mean`, `gradient`, `relative_bias`, `variance`, `scale`, `angle`, `tolerance` and
+    `detectable_bias` are those of the `worst` case. `mean` and `gradient` are pytrees like `params`.
+
+    Attributes:
+        estimator: Its name, with any settings that are not the defaults.
+        cases: All that the verdict concerns: the chosen critics against the chosen target.
+        other_cases: The other critics and the other target, which are printed but do not count.
+        conditions: Phrases such as "gamma = 1", each true only of cases that were unbiased.
+        mistakes: The known mistakes that the mean matches.
+        skipped: The batch sizes that the estimator refused, with its reasons.
+        notes: What else a reader should know, such as what was not checked.
+    """
+
+    estimator: str
+    cases: tuple[Case, ...]
+    other_cases: tuple[Case, ...] = ()
+    conditions: tuple[str, ...] = ()
+    mistakes: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def worst(self) -> Case:
+        """The case with the worst verdict, and among those the largest bias."""
+        return _worst(self.cases)
+
+    @property
+    def smallest_failing_case(self) -> Case | None:
+        """The biased case with the fewest steps in a batch, or None. See `Case.rerun`."""
+        return min((case for case in self.cases if case.verdict == "biased"), key=_size, default=None)
+
+    @property
+    def verdict(self) -> str:
+        """One of "unbiased", "biased" and "inconclusive"."""
+        return self.worst.verdict
+
+    @property
+    def method(self) -> str:
+        """One of "enumeration", "recursion" and "sampling"."""
+        return self.worst.method
+
+    @property
+    def mean(self) -> Any:
+        """The estimator's expectation, a pytree like the parameters."""
+        return self.worst.mean
+
+    @property
+    def gradient(self) -> Any:
+        """The exact gradient, a pytree like the parameters, or None where there is none."""
+        return self.worst.gradient
+
+    @property
+    def relative_bias(self) -> float:
+        """`‖mean - gradient‖ / ‖gradient‖`."""
+        return self.worst.relative_bias
+
+    @property
+    def variance(self) -> float:
+        """The trace of the covariance of one batch's estimate."""
+        return self.worst.variance
+
+    @property
+    def scale(self) -> float | None:
+        """The multiple of the gradient in the mean."""
+        return self.worst.scale
+
+    @property
+    def angle(self) -> float | None:
+        """Degrees between the mean and the gradient."""
+        return self.worst.angle
+
+    @property
+    def tolerance(self) -> float:
+        """The relative bias up to which the verdict may be "unbiased"."""
+        return self.worst.tolerance
+
+    @property
+    def detectable_bias(self) -> float:
+        """The smallest relative bias that sampling could have seen; 0 if nothing was sampled."""
+        return self.worst.detectable_bias
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for strict JSON: the worst case's fields, then the diagnosis and every case."""
+        smallest = self.smallest_failing_case
+        return {
+            "estimator": self.estimator,
+            **self.worst.to_dict(),
+            **{name: list(getattr(self, name)) for name in ("conditions", "mistakes", "skipped", "notes")},
+            "smallest_failing_case": smallest and smallest.to_dict(),
+            "cases": [case.to_dict() for case in self.cases],
+            "other_cases": [case.to_dict() for case in self.other_cases],
+        }
+
+    def __bool__(self) -> bool:
+        return self.verdict == "unbiased"
+
+    def __repr__(self) -> str:
+        return formatting.as_text(*self._parts())
+
+    def _repr_html_(self) -> str:
+        return formatting.as_html(*self._parts())
+
+    def _parts(self) -> tuple[str, formatting.Cells, list[str]]:
+        worst, total = self.worst, len(self.cases)
+        agreeing = sum(case.verdict == worst.verdict for case in self.cases)
+        extent = "" if total == 1 else f" in {'all' if agreeing == total else f'{agreeing} of'} {total} cases"
+        heading = f"{self.estimator}: {worst.verdict}{extent}, by {worst.method}"
+        paragraphs = [*self._diagnosis(), *self._basis()]
+        paragraphs += [f"Skipped {text}" for text in self.skipped]
+        return heading, self._grid(), paragraphs + list(self.notes)
+
+    def _grid(self) -> formatting.Cells:
+        everything = self.cases + self.other_cases
+        limits = [limit for limit in TIME_LIMITS if any(case.time_limit == limit for case in everything)]
+        critics = sorted(
+            {case.critic for case in everything}, key=["zero", "exact", "wrong", "fitted", "own"].index
+        )
+        table = [["critic", *(f'time_limit="{limit}"' for limit in limits)]]
+        for critic in critics:
+            cells = [
+                [c for c in everything if (c.critic, c.time_limit) == (critic, limit)] for limit in limits
+            ]
+            marks = ["* " if self.other_cases and cell[0] in self.cases else "  " for cell in cells]
+            table.append([critic, *(mark + _summary(_worst(cell)) for mark, cell in zip(marks, cells))])
+        return table
+
+    def _diagnosis(self) -> list[str]:
+        worst, smallest = self.worst, self.smallest_failing_case
+        lines = ["* The verdict concerns these."] if self.other_cases else []
+        if self.conditions:
+            lines.append(f"Unbiased in every checked case where {', or where '.join(self.conditions)}.")
+        lines += [f"The mean matches a known mistake: {name}. {ADVICE[name]}" for name in self.mistakes]
+        lines.append(f"{'Worst case' if len(self.cases) > 1 else 'Case'}: {worst.setting}.")
+        if not worst.evidence.is_finite:
+            lines.append(
+                "The estimate is not finite (NaN or inf) on a batch that can occur. Look for a division by "
+                "zero, on padding too: it spreads through sums and means."
+            )
+        elif worst.verdict == "biased" and worst.scale is not None:
+            turn = "" if worst.angle is None else f", direction off by {round(worst.angle, 6):.3g} degrees"
+            lines.append(f"There: scale {round(worst.scale, 9) + 0:.7g} times the gradient{turn}.")
+        if worst.evidence.gradient_is_zero and worst.gradient is not None:
+            lines.append("The exact gradient is zero there, so the bias is relative to one estimate's size.")
+        if smallest is not None and len({case.name for case in self.cases}) > 1:
+            lines.append(f"Smallest failing case (report.smallest_failing_case.rerun()): {smallest.setting}.")
+        return lines
+
+    def _basis(self) -> list[str]:
+        """What was done, and how far it goes."""
+        worst, found = self.worst, self.worst.evidence
+        batches = sum(case.evidence.batches for case in self.cases)
+        lines = []
+        if found.is_finite:
+            rival = found.reference_variance
+            beside = "" if rival is None else f", against {rival:.4g} for reward_to_go on the same episodes"
+            lines.append(f"Variance of one batch's estimate there: {worst.variance:.4g}{beside}.")
+        if any(case.verdict == "unbiased" and case.relative_bias > case.tolerance for case in self.cases):
+            lines.append("Some estimates so dwarf their mean that their rounding exceeds the tolerance.")
+        if worst.method != "sampling":
+            how = f"ran on all {batches:,} possible batches" if batches else "has exact moments by recursion"
+            return [*lines, f"Nothing was sampled: the estimator {how}. Tolerance {worst.tolerance:g}."]
+        if worst.gradient is None:
+            lines.append("There is no exact gradient here: this is a paired test against reward_to_go.")
+        if found.reference_variance is None:
+            lines.append("The estimator reads batch.key: every batch was listed, and its keys sampled.")
+        lines.append(
+            f"Sampled {batches:,} batches at level {worst.level:g}, tolerance {percent(worst.tolerance)}. "
+            f"The smallest bias that it could have seen there is {percent(worst.detectable_bias)}."
+        )
+        if worst.verdict == "inconclusive":
+            lines.append("To decide, raise episodes= or tolerance=, or check on a smaller MDP.")
+        return lines
+
+
+def _worst(cases: Iterable[Case]) -> Case:
+    def badness(case: Case) -> tuple[int, bool, float]:
+        verdict = case.verdict
+        if verdict == "biased":
+            return _SEVERITY[verdict], False, case.relative_bias
+        return _SEVERITY[verdict], case.method == "sampling", case.relative_bias + case.detectable_bias
+
+    return max(cases, key=badness)
+
+
+def _size(case: Case) -> tuple[bool, float, float]:
+    world = case.world
+    steps, episodes = (world.longest, world.num_episodes) if isinstance(world, TableWorld) else (0, 0)
+    return case.off_policy, steps * case.batch_size, episodes
+
+
+def _summary(case: Case) -> str:
+    if not case.evidence.is_finite:
+        return "biased: not finite"
+    size = percent(case.relative_bias)
+    if case.method == "sampling":
+        size += f" ± {percent(case.detectable_bias)}"
+    return f"biased by {size}" if case.verdict == "biased" else f"{case.verdict} ({size})"
