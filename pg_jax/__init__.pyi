@@ -30,6 +30,8 @@ from .distributions import Gaussian as Gaussian
 from .distributions import TanhGaussian as TanhGaussian
 from .envs import make_env as make_env
 from .estimators import normalized as normalized
+from .estimators.application import estimate as estimate
+from .estimators.application import whole_episodes as whole_episodes
 from .exact.models.lqg import LQG as LQG
 from .exact.models.mdp import TabularMDP as TabularMDP
 from .exact.tabulation.tabulate import tabulate as tabulate
@@ -46,7 +48,6 @@ from .runs.train import train as train
 from .storage.folder import load as load
 from .storage.policies import load_policy as load_policy
 from .surrogate import Credit as Credit
-from .surrogate import estimate as estimate
 from .surrogate import gradient_estimator as gradient_estimator
 from .verification.compare import compare as compare
 from .verification.reporting.report import Report as Report

@@ -11,6 +11,8 @@ from flax import struct
 from jax import Array
 from jax.scipy.special import log_ndtr
 
+from pg_jax._util.checks import InputError
+
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -177,6 +179,17 @@ class ClippedGaussian(Gaussian):
 
     def for_env(self, action: Array) -> Array:
         return jnp.clip(action, self.low, self.high)
+
+
+def require_known_law(distribution: Distribution) -> None:
+    """Refuses a distribution that draws its own way: nothing then says that `log_prob` is the law of it."""
+    kind, known = type(distribution), Categorical if isinstance(distribution, Categorical) else Gaussian
+    for method in ("noise", "from_noise"):
+        if getattr(kind, method) is not getattr(known, method):
+            raise InputError(
+                f"{kind.__name__} overrides `{method}`. Training draws its actions that way, but their law "
+                f"is then unknown, so nothing can be verified. Return a pg.{known.__name__} with that law."
+            )
 
 
 def of_action(values: Array, action: Array) -> Array:

@@ -57,9 +57,14 @@ class _CheckedPolicy:
                 "A policy must return pg.Categorical(logits), pg.Gaussian(mean, log_std) or logits [A] "
                 f"for one observation, but returned {type(out).__name__} of shape {found}."
             )
+        if type(out).sample is not Distribution.sample:
+            raise InputError(
+                f"{type(out).__name__} overrides `sample`, which rollouts never call: they draw all their "
+                "noise ahead. Override `noise` and `from_noise` instead."
+            )
         if isinstance(out, Gaussian):
             return out.replace(log_std=out.log_std + jnp.zeros_like(out.mean))
         mask = action_mask(obs)
         if mask is not None and isinstance(out, Categorical):
-            return Categorical(jnp.where(mask, out.logits, -jnp.inf))
+            return out.replace(logits=jnp.where(mask, out.logits, -jnp.inf))
         return out

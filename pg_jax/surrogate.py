@@ -13,13 +13,12 @@ from flax import struct
 from jax import Array
 
 from pg_jax._util.checks import InputError
-from pg_jax._util.configured import Configured, configure
+from pg_jax._util.configured import Configured
 from pg_jax._util.trees import over_steps, where
 from pg_jax._xla.jaxprs import inputs_read
 from pg_jax.batch import Batch
 from pg_jax.distributions import Categorical, Distribution, Gaussian
-from pg_jax.policy import as_function
-from pg_jax.types import Policy
+from pg_jax.types import Params, Policy
 
 
 class Credit(struct.PyTreeNode):
@@ -53,6 +52,10 @@ def returns_gradient(estimator: Configured) -> bool:
     return getattr(estimator.function, "returns_gradient", False)
 
 
+class WrongAnswer(InputError):
+    """An estimator returned, but not what the surrogate can use."""
+
+
 def surrogate(
     distribution: Distribution,
     action: Array,
@@ -81,12 +84,19 @@ def surrogate(
     return total
 
 
+def entropy_term(distribution: Distribution, step_weight: Array) -> Array:
+    """What an entropy bonus of 1 adds to each step's share [...] of the surrogate."""
+    return step_weight * distribution.entropy()
+
+
 def credit_of(estimator: Configured, batch: Batch) -> Credit:
     """The estimator's answer as a checked `Credit`: zero on padding, with gradients stopped."""
     answer = estimator(batch)
     credit = answer if isinstance(answer, Credit) else Credit(weights=answer)
     if credit.weights is None and credit.all_actions is None and credit.mean_weights is None:
-        raise InputError(f"{estimator.name} returned nothing, but must return weights [T, B] or a pg.Credit.")
+        raise WrongAnswer(
+            f"{estimator.name} returned nothing, but must return weights [T, B] or a pg.Credit."
+        )
     policy, shape = batch.distribution, batch.reward.shape
     wanted = {
         "weights": ("[T, B]", shape),
@@ -100,11 +110,11 @@ def credit_of(estimator: Configured, batch: Batch) -> Credit:
             continue
         if expected is None:
             kind = "discrete" if field == "all_actions" else "continuous"
-            raise InputError(f"{estimator.name} returned {field}, which needs {kind} actions.")
+            raise WrongAnswer(f"{estimator.name} returned {field}, which needs {kind} actions.")
         is_array = isinstance(part, Array | np.ndarray)
         if not is_array or part.shape != expected:
             found = f"shape {part.shape}" if is_array else f"a {type(part).__name__}"
-            raise InputError(
+            raise WrongAnswer(
                 f"{estimator.name} returned {found}, but {field} must be {axes} = {expected}: "
                 "one for each step of each episode."
             )
@@ -112,9 +122,8 @@ def credit_of(estimator: Configured, batch: Batch) -> Credit:
     return jax.lax.stop_gradient(where(batch.valid, credit, jax.tree.map(jnp.zeros_like, credit)))
 
 
-def estimate(estimator: Any, batch: Batch, policy: Any, params: Any) -> Any:
-    """One batch's estimate of the gradient: a pytree like `params`, the mean over the B columns."""
-    estimator, policy = configure(estimator), as_function(policy)
+def batch_gradient(estimator: Configured, batch: Batch, policy: Policy, params: Params) -> Params:
+    """The estimate from a batch that was assembled at `params`: the mean over its B columns."""
     if returns_gradient(estimator):
         return _own_gradient(estimator, batch, policy, params)
     credit = credit_of(estimator, batch)
@@ -143,5 +152,5 @@ def _own_gradient(estimator: Configured, batch: Batch, policy: Policy, params: A
         raise
     found, expected = jax.tree.map(jnp.shape, gradient), jax.tree.map(jnp.shape, params)
     if found != expected:
-        raise InputError(f"{estimator.name} returned shapes {found}, but the parameters have {expected}.")
+        raise WrongAnswer(f"{estimator.name} returned shapes {found}, but the parameters have {expected}.")
     return jax.tree.map(lambda part, like: jnp.asarray(part, jnp.result_type(like)), gradient, params)

@@ -1,9 +1,24 @@
-"""The extension points. A new kind of thing is a new value of one of these types."""
+"""The extension points. A new kind of thing is a new value of one of these types.
+
+T is time, B columns, S states, A discrete actions, K outcomes of an action, and L times since a reset.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+import numpy as np
+from jax import Array
 
 from pg_jax.distributions import Distribution
+
+if TYPE_CHECKING:
+    from pg_jax._util.configured import Configured
+    from pg_jax.batch import Batch
+    from pg_jax.collect.listing import Listing
+    from pg_jax.collect.rollout import Position, Trajectory
+    from pg_jax.critics import Critic
+    from pg_jax.envs import Env
+    from pg_jax.surrogate import Credit
 
 Params = Any  # a pytree of arrays
 Observation = Any  # a pytree of arrays
@@ -12,3 +27,91 @@ Observation = Any  # a pytree of arrays
 Policy = Callable[[Params, Observation], Distribution]
 # A policy with its parameters bound.
 Actor = Callable[[Observation], Distribution]
+# A critic with its parameters bound: V [], Q [A] or a dictionary, for one observation.
+CriticFunction = Callable[[Observation], Any]
+
+
+class Estimator(Protocol):
+    """From a batch to weights [T, B] or a `Credit`. Its keywords are its settings."""
+
+    def __call__(self, batch: "Batch", /) -> "Array | Credit": ...
+
+
+class FiniteMDP(Protocol):
+    """The tables that a collector needs in order to list its columns."""
+
+    next_state: np.ndarray  # [S, A, K]
+    probability: np.ndarray  # [S, A, K]
+    outcome_reward: np.ndarray  # [S, A, K]
+    initial: np.ndarray  # [S]
+    terminal: np.ndarray  # [S]
+    horizon: int | None
+
+    def weighted(self, weights: np.ndarray) -> Any:
+        """The sparse matrix [S * A, S] that adds up `weights` [S, A, K] by next state."""
+
+
+class Collector(Protocol):
+    """How a batch comes about. Training, probes and sampled checks `draw` it, and enumeration lists it.
+
+    It is a frozen dataclass, so that it can be a static argument and `dataclasses.replace` can resize it.
+    """
+
+    @property
+    def num_envs(self) -> int:
+        """B."""
+
+    @property
+    def num_steps(self) -> int | None:
+        """The most rows that a column may have, if the collector sets a limit of its own."""
+
+    @property
+    def kind(self) -> str:
+        """What reports call its columns, such as "segments"."""
+
+    @property
+    def resets(self) -> bool:
+        """Whether a column goes on with a new episode after an ending, and so has no padding."""
+
+    @property
+    def loss_divisor(self) -> int:
+        """The constant by which training divides the sum over a batch."""
+
+    def rows(self, env: "Env") -> int:
+        """T."""
+
+    def start(self, env: "Env", key: Array) -> "Position | None":
+        """Where the environments stand before the first batch, if that lasts from batch to batch."""
+
+    def draw(
+        self, act: Actor, env: "Env", position: "Position | None", key: Array
+    ) -> "tuple[Position | None, Trajectory]":
+        """One batch's steps [T, B] from `position`, and the position after them."""
+
+    def count(self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, most: float) -> tuple[float, int]:
+        """How many columns `listing` has, and the most steps in one. Past `most` rows in all it is inf."""
+
+    def listing(self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, rows: int) -> "Listing":
+        """Every column that `draw` can give under `probs` [S, A], from a position of law `start` [L, S]."""
+
+
+@runtime_checkable
+class Recipe(Protocol):
+    """What `verify` reads of a policy-gradient algorithm."""
+
+    name: str
+    estimator: "Configured"
+    policy: Any
+    critic: "Critic | None"
+    gamma: float
+    time_limit: str
+    discount_steps: bool
+    lag: int
+    entropy_bonus: float
+
+    @property
+    def collector(self) -> Collector: ...
+
+    def policy_function(self, env: "Env") -> Policy: ...
+
+    def init(self, key: Array, env: "Env") -> Any: ...

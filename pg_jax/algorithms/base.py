@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
@@ -20,11 +20,12 @@ from pg_jax.algorithms.normalizers import RunningMoments, merged, no_moments, no
 from pg_jax.algorithms.optimizers import Optimizer, built, is_built, read_optimizer
 from pg_jax.collect import rollout
 from pg_jax.collect.assembly import TIME_LIMITS
+from pg_jax.collect.collectors import Segments
 from pg_jax.collect.rollout import Position, Steps
 from pg_jax.distributions import Distribution
 from pg_jax.envs import Env
 from pg_jax.networks import ACTIVATIONS, MLP, Network, by_value
-from pg_jax.types import Actor, Policy
+from pg_jax.types import Actor, Collector, Policy
 
 
 class Mean(NamedTuple):
@@ -95,6 +96,8 @@ class Algorithm(struct.PyTreeNode):
     name: str = struct.field(pytree_node=False)
     gamma: Any = real(0.99, 0, 1)
     time_limit: str = one_of("bootstrap", TIME_LIMITS)
+    # Makes the collector from `num_envs` and `num_steps`.
+    collects: Callable[[int, Any], Collector] = struct.field(pytree_node=False, default=Segments)
     num_envs: int = whole(8)
     num_steps: Any = whole(None)
 
@@ -123,9 +126,14 @@ class Algorithm(struct.PyTreeNode):
         """`policy(params, obs)`, for an observation that is encoded and normalised."""
         raise NotImplementedError
 
+    @property
+    def collector(self) -> Collector:
+        """How each update's batch comes about."""
+        return self.collects(self.num_envs, self.num_steps)
+
     def steps_per_update(self) -> int | None:
         """The real steps in every update; None where that depends on the episodes."""
-        return self.num_envs * self.num_steps
+        return self.num_envs * self.num_steps if self.collector.resets else None
 
     def least_steps(self, env: Env) -> int:
         """The smallest budget that is accepted."""
@@ -205,7 +213,7 @@ class Algorithm(struct.PyTreeNode):
             steps=jnp.zeros(2, jnp.uint32),
             agent=Agent(params, no_moments(env.blank_obs()) if self.normalize_obs else None),
             opt_state=opt_state,
-            position=rollout.start(env, start_key, self.num_envs) if self.steps_per_update() else None,
+            position=self.collector.start(env, start_key),
             memory=memory,
         )
 

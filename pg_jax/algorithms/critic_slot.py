@@ -17,7 +17,7 @@ from pg_jax.collect.assembly import assemble
 from pg_jax.collect.rollout import Steps
 from pg_jax.critics import Critic, running_mean
 from pg_jax.envs import Env
-from pg_jax.surrogate import estimate, fields_read
+from pg_jax.surrogate import batch_gradient, fields_read
 from pg_jax.types import Policy
 
 
@@ -63,7 +63,7 @@ def needed_critic(
 ) -> str | None:
     """The least critic, "q", "value" or None, that the estimator reads, on batches of `shape` [T, B]."""
     batch = jax.eval_shape(lambda: _blank_batch(functools.partial(policy, params), env, shape))
-    read = fields_read(lambda batch: estimate(estimator, batch, policy, params), batch)
+    read = fields_read(lambda batch: batch_gradient(estimator, batch, policy, params), batch)
     if "critic" in read:
         return "q"
     return "value" if "value" in read or (bootstraps and "next_value" in read) else None
@@ -77,5 +77,5 @@ def _blank_batch(act: Any, env: Env, shape: tuple[int, int]) -> Batch:
     predicted = {"value": zero} | (
         {"q_values": jnp.zeros((*shape, env.num_actions))} if env.num_actions else {}
     )
-    settings: dict[str, Any] = {"gamma": 1.0, "discount_steps": True, "time_limit": "bootstrap"}
+    settings: dict[str, Any] = {"gamma": 1.0, "discount_steps": True, "bootstrap": True}
     return assemble(steps, distribution, predicted, zero, key=jax.random.key(0), **settings)

@@ -19,15 +19,15 @@ from pg_jax.algorithms.normalizers import ReturnScale, no_moments, normalized_ob
 from pg_jax.algorithms.optimizers import Learner, Optimizer, built
 from pg_jax.algorithms.updates import Minibatched, Problem, Samples, Update
 from pg_jax.batch import Batch
-from pg_jax.collect import rollout
 from pg_jax.collect.assembly import to_batch
 from pg_jax.collect.rollout import Position, Trajectory
 from pg_jax.distributions import ClippedGaussian, Distribution, Gaussian, TanhGaussian
 from pg_jax.envs import Env
 from pg_jax.estimators import as_estimator
+from pg_jax.estimators.application import require_fit
 from pg_jax.networks import GaussianPolicy, SoftmaxPolicy
 from pg_jax.policy import as_function
-from pg_jax.surrogate import Credit, credit_of, estimate, returns_gradient
+from pg_jax.surrogate import Credit, batch_gradient, credit_of, returns_gradient
 from pg_jax.types import Policy
 
 _SQUASHES = {"clip": None, "tanh": TanhGaussian, "clipped_score": ClippedGaussian}
@@ -47,7 +47,6 @@ class Memory(NamedTuple):
 class PolicyGradient(Algorithm):
     """A way to collect, an estimator, a critic and an update rule."""
 
-    whole_episodes: bool = struct.field(pytree_node=False, default=False)
     lag: int = whole(0, low=0)
     normalize_rewards: bool = switch(False)
 
@@ -90,12 +89,13 @@ class PolicyGradient(Algorithm):
             target = self._critic_target(batch) if credit.value_target is None else credit.value_target
         problem = Problem(
             samples=Samples(batch.obs, batch.action, batch.log_prob, batch.step_weight, credit, target),
-            valid=batch.valid if self.whole_episodes else None,
+            valid=None if self.collector.resets else batch.valid,
+            divisor=self.collector.loss_divisor,
             policy=policy,
             entropy_bonus=self.entropy_bonus,
             critic_loss=functools.partial(self._critic_loss, network),
             optimizers=optimizers,
-            estimate=estimate(self.estimator, batch, policy, params) if gives_gradient else None,
+            estimate=batch_gradient(self.estimator, batch, policy, params) if gives_gradient else None,
         )
         learners, update_metrics = self.update.apply(problem, learners, update_key)
 
@@ -115,10 +115,7 @@ class PolicyGradient(Algorithm):
         rollout_key, batch_key = jax.random.split(key)
         (params, moments), memory = state.agent, state.memory
         act = self.actor(Agent(take(*memory.past) if memory.past else params, moments), env)
-        if state.position is None:
-            position, raw = None, rollout.episodes(act, env, rollout_key, self.num_envs, self.num_steps)
-        else:
-            position, raw = rollout.segments(act, env, state.position, rollout_key, self.num_steps)
+        position, raw = self.collector.draw(act, env, state.position, rollout_key)
 
         scale, reward = memory.return_scale, raw.steps.reward
         if scale is not None:
@@ -130,13 +127,11 @@ class PolicyGradient(Algorithm):
             None if critic_network is None else functools.partial(critic_network.apply, memory.critic.params),
             on_policy=not self.lag,
             key=batch_key,
-            **self.batch_settings(),
+            gamma=self.gamma,
+            discount_steps=self.discount_steps,
+            bootstrap=self.time_limit == "bootstrap",
         )
         return position, raw, scale, batch
-
-    def batch_settings(self) -> dict[str, Any]:
-        """The settings that go into a `Batch`."""
-        return {"gamma": self.gamma, "discount_steps": self.discount_steps, "time_limit": self.time_limit}
 
     def policy_function(self, env: Env) -> Policy:
         policy, squashed = as_function(self._policy_network(env)), _SQUASHES[self.squash]
@@ -156,9 +151,8 @@ class PolicyGradient(Algorithm):
         """The critic's network, or None where there is none to train. `params` are the policy's."""
         network = None if self.critic is None else self.critic.network
         if network == "auto":
-            rows = self.episode_limit(env) if self.whole_episodes else self.num_steps
-            bootstraps = not self.whole_episodes or self.time_limit == "bootstrap"
-            policy, shape = self.policy_function(env), (rows, self.num_envs)
+            bootstraps = self.collector.resets or self.time_limit == "bootstrap"
+            policy, shape = self.policy_function(env), (self.collector.rows(env), self.num_envs)
             network = critic_slot.needed_critic(self.estimator, policy, params, env, shape, bootstraps)
         if network == "q" and env.num_actions is None:
             raise InputError(f"critic='q' needs discrete actions, but those of {env.name} are continuous.")
@@ -167,9 +161,6 @@ class PolicyGradient(Algorithm):
             if isinstance(network, str)
             else network
         )
-
-    def steps_per_update(self) -> int | None:
-        return None if self.whole_episodes else super().steps_per_update()
 
     def settings(self) -> dict[str, Any]:
         values = super().settings() | {name: getattr(self.update, name) for name in readers(self.update)}
@@ -191,6 +182,7 @@ class PolicyGradient(Algorithm):
         return super()._with_setting(name, value)
 
     def _check(self) -> None:
+        require_fit(self.estimator, self.collector)
         if self.critic is not None:
             critic_slot.check_critic(
                 self.critic, self.optimizer, self.settings()["learning_rate"] is not None

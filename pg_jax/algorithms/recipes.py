@@ -10,6 +10,7 @@ from pg_jax.algorithms.trust_region import TrustRegion
 from pg_jax.algorithms.updates import Clipped
 from pg_jax.algorithms.value_based import DQN, QLearning
 from pg_jax.batch import lambda_returns
+from pg_jax.collect.collectors import Episodes
 from pg_jax.critics import Critic
 
 _NORMALIZED_GAE = estimators.normalized(estimators.gae)
@@ -23,7 +24,7 @@ def reinforce(estimator: Any = estimators.baseline, **settings: Any) -> PolicyGr
     """
     recipe = PolicyGradient(
         name="reinforce",
-        whole_episodes=True,
+        collects=Episodes,
         num_envs=8,
         time_limit="terminal",
         discount_steps=True,

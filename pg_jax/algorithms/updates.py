@@ -15,7 +15,7 @@ from pg_jax.algorithms.optimizers import Learner, Optimizer
 from pg_jax.algorithms.shuffling import permutation
 from pg_jax.collect.packing import sum_valid
 from pg_jax.distributions import Distribution
-from pg_jax.surrogate import Credit, surrogate
+from pg_jax.surrogate import Credit, entropy_term, surrogate
 from pg_jax.types import Policy
 
 Learners = dict[str, Learner]  # "policy", and "critic" if there is one
@@ -38,12 +38,14 @@ class Problem(NamedTuple):
     Attributes:
         samples: [T, B, ...].
         valid: [T, B] for padded episodes; None for segments.
+        divisor: What the policy's loss is divided by, over the whole batch.
         critic_loss: `critic_loss(params, sample)` at one step.
         estimate: A gradient estimator's answer, which stands in for `samples.credit`.
     """
 
     samples: Samples
     valid: Array | None
+    divisor: int
     policy: Policy
     entropy_bonus: Array
     critic_loss: Callable[[Any, Samples], Array]
@@ -55,7 +57,7 @@ class Problem(NamedTuple):
 
     def gain(self, distribution: Distribution, samples: Samples, **form: Any) -> Array:
         """What the policy maximises, at each of N steps. `form` picks the surrogate's."""
-        bonus = self.entropy_bonus * samples.step_weight * distribution.entropy()
+        bonus = self.entropy_bonus * entropy_term(distribution, samples.step_weight)
         return surrogate(distribution, samples.action, samples.credit, **form) + bonus
 
 
@@ -94,7 +96,8 @@ def descend(
     """
     rows, columns = problem.samples.log_prob.shape
     size = rows * columns // minibatches
-    policy_count, critic_count = (size, size) if problem.valid is None else (columns, jnp.sum(problem.valid))
+    policy_count = problem.divisor // minibatches
+    critic_count = size if problem.valid is None else jnp.sum(problem.valid)
 
     def loss(params: dict[str, Any], samples: Samples, real: Array | None = None) -> Array:
         losses = jnp.zeros_like(samples.log_prob)

@@ -12,7 +12,7 @@ from pg_jax._util.trees import flatten_steps, put, take, where
 from pg_jax.algorithms.base import Algorithm, Mean, Metrics, State, advanced
 from pg_jax.algorithms.normalizers import RunningMoments, normalized_obs
 from pg_jax.algorithms.optimizers import Learner
-from pg_jax.collect import rollout
+from pg_jax.collect.assembly import has_no_future
 from pg_jax.collect.packing import most
 from pg_jax.collect.rollout import Trajectory
 from pg_jax.distributions import Categorical, of_action
@@ -57,8 +57,7 @@ class QLearning(Algorithm):
         key, rollout_key, learn_key = jax.random.split(state.key, 3)
         explored = jnp.where(progress < self.exploration, jnp.divide(progress, self.exploration), 1)
         act = self.replace(epsilon=1 + explored * (self.epsilon - 1)).actor(state.agent, env)
-        assert state.position is not None
-        position, trajectory = rollout.segments(act, env, state.position, rollout_key, self.num_steps)
+        position, trajectory = self.collector.draw(act, env, state.position, rollout_key)
         (params, opt_state), memory, learned = self._learn(
             state, env, self._transitions(trajectory), learn_key, progress
         )
@@ -95,9 +94,8 @@ class QLearning(Algorithm):
 
     def _transitions(self, trajectory: Trajectory) -> Transitions:
         steps = trajectory.steps
-        ended = steps.terminated | steps.truncated if self.time_limit == "terminal" else steps.terminated
-        next_obs = jax.tree.map(trajectory.following, steps.obs, trajectory.last_obs)
-        return flatten_steps(Transitions(steps.obs, steps.action, steps.reward, ended, next_obs))
+        ended = has_no_future(steps, self.time_limit == "bootstrap")
+        return flatten_steps(Transitions(steps.obs, steps.action, steps.reward, ended, trajectory.next_obs))
 
     def _learn(
         self, state: State, env: Env, fresh: Transitions, key: Array, progress: Array | float

@@ -68,7 +68,13 @@ class Verify:
     gamma: Number = None
     """The discount. By default 0.99, or several in the battery."""
     batch_size: Number = None
-    """Episodes in a batch."""
+    """Columns in a batch: episodes, or segments."""
+    num_steps: Number = None
+    """Check on segments of this many rows, which run on through resets."""
+    up_to_scale: bool = False
+    """Only the direction counts, and the scale is reported."""
+    budget: Number = None
+    """How long the battery's random search is, as a multiple of the usual."""
     tolerance: Number = None
     """On the relative bias. By default 1e-6, or 0.05 where anything is sampled."""
     method: Name = None

@@ -42,17 +42,8 @@ def _verify(command: Verify) -> int:
     with contextlib.redirect_stdout(sys.stderr if command.json else sys.stdout):
         settings = {name.removeprefix("estimator."): x for name, x in reading.pairs(command.set).items()}
         estimator = pg.configure(reading.estimator(command.estimator), **settings)
-        names = (
-            "critic",
-            "time_limit",
-            "gamma",
-            "batch_size",
-            "tolerance",
-            "method",
-            "episodes",
-            "off_policy",
-        )
-        options = {name: getattr(command, name) for name in names}
+        handled = ("estimator", "env", "set", "json")
+        options = {name: value for name, value in vars(command).items() if name not in handled}
         options["critic"] = command.critic and reading.from_file(command.critic)
         report = pg.verify(estimator, command.env and reading.environment(command.env), **options)
     print(json.dumps(report.to_dict(), indent=2) if command.json else report)

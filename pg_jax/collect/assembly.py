@@ -1,4 +1,4 @@
-"""From a rollout to a `Batch`. Time limits are dealt with here, once."""
+"""From steps to a `Batch`, whether they were drawn or listed. Time limits are dealt with here, once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +13,14 @@ from pg_jax.collect.packing import map_valid
 from pg_jax.collect.rollout import Steps, Trajectory
 from pg_jax.critics import prediction
 from pg_jax.distributions import Distribution
-from pg_jax.types import Actor
+from pg_jax.types import Actor, CriticFunction
 
 TIME_LIMITS = ("terminal", "bootstrap")
+
+
+def has_no_future(steps: Steps, bootstrap: Array | bool) -> Array:
+    """[T, B]: no reward follows this row. A time limit counts, unless it is to `bootstrap`."""
+    return steps.terminated | (steps.truncated & jnp.logical_not(bootstrap))
 
 
 def assemble(
@@ -27,7 +32,7 @@ def assemble(
     gamma: Array | float,
     key: Array,
     discount_steps: bool,
-    time_limit: str,
+    bootstrap: Array | bool,
 ) -> Batch:
     """The batch for `steps`, from the current policy and the critic's `prediction` at each, all [T, B, ...].
 
@@ -36,7 +41,6 @@ def assemble(
     dtype = steps.reward.dtype
     gamma = jnp.asarray(gamma, dtype)
     predicted = where(steps.valid, predicted, jax.tree.map(jnp.zeros_like, predicted))
-    ended = steps.terminated | steps.truncated if time_limit == "terminal" else steps.terminated
     batch = Batch(
         obs=steps.obs,
         action=steps.action,
@@ -48,7 +52,7 @@ def assemble(
         log_prob=distribution.log_prob(steps.action),
         behaviour_log_prob=steps.distribution.log_prob(steps.action),
         value=predicted.pop("value").astype(dtype),
-        next_value=jnp.where(steps.valid & ~ended, next_value, 0).astype(dtype),
+        next_value=jnp.where(steps.valid & ~has_no_future(steps, bootstrap), next_value, 0).astype(dtype),
         step_weight=gamma ** steps.time.astype(dtype) if discount_steps else jnp.ones_like(steps.reward),
         gamma=gamma,
         key=key,
@@ -61,7 +65,7 @@ def assemble(
 def to_batch(
     trajectory: Trajectory,
     act: Actor,
-    critic: Callable[[Any], Any] | None,
+    critic: CriticFunction | None,
     *,
     on_policy: bool = True,
     **settings: Any,
@@ -73,7 +77,7 @@ def to_batch(
     steps = trajectory.steps
 
     def at_steps(function: Callable[[Any], Any], inputs: Any) -> Any:
-        return map_valid(function, inputs, steps.valid) if trajectory.padded else over_steps(function, inputs)
+        return map_valid(function, inputs, steps.valid) if trajectory.pack else over_steps(function, inputs)
 
     distribution = steps.distribution if on_policy else at_steps(act, steps.obs)
     if critic is None:

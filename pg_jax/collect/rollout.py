@@ -37,17 +37,17 @@ class Position(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """What happened: every leaf is [T, B, ...]. `distribution` is the policy that acted."""
+    """What happened: every leaf is a JAX or NumPy array [T, B, ...]. `distribution` is the one that acted."""
 
     obs: Any
-    action: Array
-    distribution: Distribution
-    reward: Array
-    terminated: Array
-    truncated: Array
-    valid: Array
-    time: Array
-    episode_return: Array  # the undiscounted return so far, this row's reward included
+    action: Any
+    distribution: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    valid: Any
+    time: Any
+    episode_return: Any  # the undiscounted return so far, this row's reward included
 
 
 class Trajectory(struct.PyTreeNode):
@@ -56,13 +56,23 @@ class Trajectory(struct.PyTreeNode):
     Attributes:
         last_obs: [K, B, ...]. Row `t // gap` follows a truncation at row t, and the last follows row T - 1.
         gap: The least number of rows between two truncations of one column.
-        padded: Each column is one episode and then padding.
+        pack: Much may be padding, so networks are to run on the valid steps alone.
     """
 
     steps: Steps
     last_obs: Any
     gap: int = struct.field(pytree_node=False)
-    padded: bool = struct.field(pytree_node=False)
+    pack: bool = struct.field(pytree_node=False)
+
+    @classmethod
+    def of_transitions(cls, steps: Steps, next_obs: Any) -> "Trajectory":
+        """From the true next observation [T, B, ...] of every row."""
+        return cls(steps, next_obs, gap=1, pack=False)
+
+    @property
+    def next_obs(self) -> Any:
+        """The true next observation [T, B, ...] of every row. See `following`."""
+        return jax.tree.map(self.following, self.steps.obs, self.last_obs)
 
     def map_obs(self, function: Callable[[Any], Any]) -> "Trajectory":
         """With `function`, which broadcasts over leading axes, applied to all observations."""
@@ -116,7 +126,7 @@ def segments(
     inputs = (windows, _draw(act, env, position, draw_key, num_steps), resets)
     (position, cut_obs), steps = jax.lax.scan(advance, (position, cut_obs), inputs)
     last_obs = jax.tree.map(lambda cut, last: jnp.concatenate([cut, last[None]]), cut_obs, position.obs)
-    return position, Trajectory(steps, last_obs, gap, padded=False)
+    return position, Trajectory(steps, last_obs, gap, pack=False)
 
 
 def episodes(act: Actor, env: Env, key: Array, num_envs: int, limit: int | None = None) -> Trajectory:
@@ -137,7 +147,7 @@ def episodes(act: Actor, env: Env, key: Array, num_envs: int, limit: int | None 
     position, stored = _run_out(act, env, position, key, limit, record, _repeat(padding, -(-limit // stride)))
     steps = jax.tree.map(lambda x: x[:limit], flatten_steps(stored))
     last_obs = where(jnp.any(steps.terminated, axis=0), take(steps.obs, jnp.int32(0)), position.obs)
-    return Trajectory(steps, _repeat(last_obs, 1), limit, padded=True)
+    return Trajectory(steps, _repeat(last_obs, 1), limit, pack=True)
 
 
 def episode_returns(act: Actor, env: Env, key: Array, num_envs: int, limit: int | None = None) -> Array:

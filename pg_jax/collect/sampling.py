@@ -1,21 +1,21 @@
 """`sample_batch`: one batch to look at, or to try an estimator on."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import Array
 
 from pg_jax._util import checks
+from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float32
 from pg_jax._xla.compiling import jit
 from pg_jax.batch import Batch
-from pg_jax.collect import rollout
 from pg_jax.collect.assembly import TIME_LIMITS, to_batch
+from pg_jax.collect.collectors import collector_for
 from pg_jax.envs import Env, make_env
 from pg_jax.policy import as_function
-from pg_jax.types import Policy
+from pg_jax.types import Collector, CriticFunction, Policy
 
 
 def sample_batch(
@@ -23,58 +23,67 @@ def sample_batch(
     policy: Any,
     params: Any,
     *,
-    seed: int = 0,
+    key: Array | None = None,
+    seed: int | Array | None = None,
     num_envs: int = 8,
     num_steps: int | None = None,
-    gamma: float = 0.99,
-    critic: Callable[[Any], Any] | None = None,
+    gamma: float | Array = 0.99,
+    critic: CriticFunction | None = None,
     discount_steps: bool = True,
     time_limit: str = "terminal",
 ) -> Batch:
-    """One `Batch` [T, num_envs] to look at or to try an estimator on.
+    """One `Batch` [T, num_envs] to look at or to try an estimator on. It runs under `jit` and `vmap`.
 
     It holds whole episodes, or with `num_steps` a segment of that many rows. `critic(obs)` gives V, Q or a
-    dictionary for one observation.
+    dictionary for one observation. Its randomness comes from `key`, or else from `seed`, by default 0.
     """
+    rows = None if num_steps is None else checks.count("num_steps", num_steps)
     with float32():
+        # Importing gymnax and making an environment give arrays that outlast the caller's trace.
+        with jax.ensure_compile_time_eval():
+            env = make_env(env)
         return _sample(
-            make_env(env),
+            env,
             params,
-            checks.count("seed", seed, 0),
-            checks.number("gamma", gamma, 0, 1),
+            _read_key(key, seed),
+            gamma if isinstance(gamma, jax.core.Tracer) else checks.number("gamma", gamma, 0, 1),
             policy=as_function(policy),
             critic=critic,
-            num_envs=checks.count("num_envs", num_envs),
-            num_steps=None if num_steps is None else checks.count("num_steps", num_steps),
+            collector=collector_for(checks.count("num_envs", num_envs), rows),
             discount_steps=checks.flag("discount_steps", discount_steps),
-            time_limit=checks.choice("time_limit", time_limit, TIME_LIMITS),
+            bootstrap=checks.choice("time_limit", time_limit, TIME_LIMITS) == "bootstrap",
         )
 
 
-@functools.partial(
-    jit, static_argnames=("policy", "critic", "num_envs", "num_steps", "discount_steps", "time_limit")
-)
+def _read_key(key: Any, seed: Any) -> Array:
+    if key is None:
+        is_traced = isinstance(seed, jax.core.Tracer)
+        return jax.random.key(seed if is_traced else checks.count("seed", 0 if seed is None else seed, 0))
+    if seed is not None:
+        raise InputError("Give sample_batch a key or a seed, not both.")
+    try:
+        jax.eval_shape(jax.random.split, key)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"key must be one key, such as jax.random.key(0), but is {key!r:.80}.") from error
+    return key
+
+
+@functools.partial(jit, static_argnames=("policy", "critic", "collector", "discount_steps", "bootstrap"))
 def _sample(
     env: Env,
     params: Any,
-    seed: Array,
+    key: Array,
     gamma: Array,
     *,
     policy: Policy,
-    critic: Callable[[Any], Any] | None,
-    num_envs: int,
-    num_steps: int | None,
+    critic: CriticFunction | None,
+    collector: Collector,
     discount_steps: bool,
-    time_limit: str,
+    bootstrap: bool,
 ) -> Batch:
-    start_key, rollout_key, key = jax.random.split(jax.random.key(seed), 3)
+    start_key, rollout_key, key = jax.random.split(key, 3)
     act = functools.partial(policy, params)
-    if num_steps is None:
-        trajectory = rollout.episodes(act, env, rollout_key, num_envs)
-    else:
-        _, trajectory = rollout.segments(
-            act, env, rollout.start(env, start_key, num_envs), rollout_key, num_steps
-        )
+    _, trajectory = collector.draw(act, env, collector.start(env, start_key), rollout_key)
     return to_batch(
-        trajectory, act, critic, gamma=gamma, key=key, discount_steps=discount_steps, time_limit=time_limit
+        trajectory, act, critic, gamma=gamma, key=key, discount_steps=discount_steps, bootstrap=bootstrap
     )

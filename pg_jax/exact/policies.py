@@ -12,7 +12,7 @@ from scipy.special import softmax
 from pg_jax._util.checks import InputError, number
 from pg_jax._util.precision import float64, widen
 from pg_jax._xla.compiling import jit
-from pg_jax.distributions import Categorical
+from pg_jax.distributions import Categorical, require_known_law
 from pg_jax.exact.chain import Chain
 from pg_jax.exact.models import tables
 from pg_jax.exact.models.mdp import TabularMDP, require_table
@@ -120,6 +120,7 @@ def logits_at(policy: Callable[..., Any], num_actions: int, params: Any, obs: An
         raise InputError(
             f"A TabularMDP needs a policy that returns pg.Categorical, not {type(distribution).__name__}."
         )
+    require_known_law(distribution)
     logits = jax.numpy.asarray(distribution.logits, np.float64)
     if logits.shape != (num_actions,):
         raise InputError(

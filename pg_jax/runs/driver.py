@@ -1,6 +1,5 @@
 """Calling the loop's programs from the host, for one chunk of runs."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from pg_jax._util.keys import PROBING, key_of
 from pg_jax.algorithms.base import State, steps_taken
 from pg_jax.runs.experiment import Experiment
 from pg_jax.runs.groups import Group
@@ -19,9 +17,11 @@ from pg_jax.runs.loop import (
     Program,
     evaluation_program,
     loop_of,
+    probing_program,
     training_programs,
 )
 from pg_jax.runs.placement import Placement
+from pg_jax.storage.identity import digest
 from pg_jax.storage.policies import blueprint, packed
 from pg_jax.storage.results import Chunk, Values
 
@@ -41,18 +41,23 @@ class Driver:
         self.spans = experiment.spans(group)
         self.pace = 1  # intervals in a call; it follows the clock, and changes no result
         self.init, self.advance = training_programs(self.batching)
-        self.evaluate = None
+        self.evaluate = self.probe = None
         if experiment.eval_episodes:
             self.evaluate = evaluation_program(
                 self.batching, experiment.eval_episodes, experiment.eval_greedy
             )
         if experiment.probes is not None:
             experiment.probes.prepare(*group.one())
+            self.probe = probing_program(
+                self.batching, experiment.probes, digest(experiment.probes.describe())
+            )
 
     @property
     def programs(self) -> list[Program]:
         """The slowest to compile comes first."""
-        return [program for program in (self.advance, self.init, self.evaluate) if program is not None]
+        return [
+            program for program in (self.advance, self.probe, self.init, self.evaluate) if program is not None
+        ]
 
 
 class Flight:
@@ -140,24 +145,14 @@ class Flight:
         if score is not None:
             row["eval_return"] = self.by_run(score).copy()
         if self.driver.experiment.probes is not None:
-            found = [self._probe(run) for run in range(len(self.seeds))]
-            row |= {name: np.array([each[name] for each in found], np.float64) for name in found[0]}
+            row |= self._probed()
         self.rows.append(row)
         return row
 
-    def _probe(self, run: int) -> dict[str, Any]:
+    def _probed(self) -> Values:
         driver = self.driver
-        lane = np.int32(run) if driver.batching.lead else None
-        with _PICKING:
-            picked = _pick(self.state, lane, np.uint32(self.seeds[run]), np.uint32(len(self.rows)))
-        state, key = jax.device_put(picked, driver.batching.placement.devices[0])
-        return driver.experiment.probes(*driver.group.one(self.points[run]), state, key)
-
-
-# Workers reach their first probe together, and would each compile `_pick`.
-_PICKING = threading.Lock()
-
-
-@jax.jit
-def _pick(state: State, lane: Any, seed: Any, point: Any) -> tuple[State, jax.Array]:
-    return state if lane is None else jax.tree.map(lambda x: x[lane], state), key_of(seed, PROBING, point)
+        assert driver.probe is not None
+        found = driver.probe(self._leaves, self.state, self._seeds, np.uint32(len(self.rows)))
+        points, setup_of = np.unique(self.points, return_inverse=True)
+        setups = [driver.group.one(point) for point in points]
+        return driver.experiment.probes.results(jax.tree.map(self.by_run, found), setups, setup_of)

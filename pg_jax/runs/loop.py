@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pg_jax._util.keys import EVALUATION, key_of
+from pg_jax._util.keys import EVALUATION, PROBING, key_of
 from pg_jax._util.precision import float32
 from pg_jax._util.trees import where
 from pg_jax._xla.compiling import COMPILER_OPTIONS, cpu_loop_options
@@ -184,6 +184,17 @@ def evaluation_program(batching: Batching, episodes: int, greedy: bool) -> Progr
     return batching.program(
         functools.partial(loop.evaluate, episodes, greedy), (loop.state, True), (_SEED, True)
     )
+
+
+@functools.lru_cache(_CACHED)
+def probing_program(batching: Batching, probe: Any, code: str) -> Program:
+    """`measure(leaves, state, seeds, point)`. `code` changes once a helper of an estimator is edited."""
+    loop = batching.loop
+
+    def measure(leaves: list[Array], state: State, seed: Array, point: Array) -> Any:
+        return probe.measure(*loop.structure.tree.unflatten(leaves), state, key_of(seed, PROBING, point))
+
+    return batching.program(measure, (loop.state, True), (_SEED, True), (_SEED, False))
 
 
 def compile_all(programs: Sequence[Program]) -> None:

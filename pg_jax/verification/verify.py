@@ -44,6 +44,9 @@ def verify(
     episodes: int | None = None,
     level: float = LEVEL,
     seed: int = 0,
+    num_steps: int | None = None,
+    up_to_scale: bool = False,
+    budget: float | None = None,
 ) -> Report:
     """Compares the estimator's mean with the exact gradient, and says why they differ if they do.
 

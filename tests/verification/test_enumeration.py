@@ -133,9 +133,7 @@ def test_listed_episodes_are_those_that_a_rollout_gives():
     def columns(paths):
         episodes = world.episodes(paths, "wrong", "bootstrap")
         with float64():
-            build = functools.partial(
-                assemble, gamma=0.9, key=None, discount_steps=True, time_limit="bootstrap"
-            )
+            build = functools.partial(assemble, gamma=0.9, key=None, discount_steps=True, bootstrap=True)
             batch = jax.jit(jax.vmap(build))(*episodes)
         flat = np.hstack([np.reshape(x, (len(x), -1)) for x in jax.tree.leaves(batch)])
         return [row.astype(np.float32).round(4).tobytes() for row in flat + 0.0]
@@ -151,7 +149,9 @@ def test_terminal_target_is_what_training_assembles():
     def next_value(completed, assembled):
         episodes = jax.tree.map(lambda x: x[0], world.episodes(paths, "own", completed))
         with float64():
-            batch = assemble(*episodes, gamma=0.9, key=None, discount_steps=True, time_limit=assembled)
+            batch = assemble(
+                *episodes, gamma=0.9, key=None, discount_steps=True, bootstrap=assembled == "bootstrap"
+            )
         return np.asarray(batch.next_value)
 
     np.testing.assert_array_equal(next_value("terminal", "bootstrap"), next_value("bootstrap", "terminal"))

@@ -21,7 +21,7 @@ from pg_jax.collect.assembly import assemble
 from pg_jax.collect.rollout import Steps
 from pg_jax.distributions import Distribution
 from pg_jax.estimators import CATALOGUE
-from pg_jax.surrogate import estimate, fields_read
+from pg_jax.surrogate import batch_gradient, fields_read
 from pg_jax.types import Policy
 
 
@@ -103,7 +103,7 @@ def own_errors() -> Iterator[None]:
 
 
 def _batch(episodes: Episodes, gamma: Array, key: Array, discount_steps: bool) -> Batch:
-    return assemble(*episodes, gamma=gamma, key=key, discount_steps=discount_steps, time_limit="bootstrap")
+    return assemble(*episodes, gamma=gamma, key=key, discount_steps=discount_steps, bootstrap=True)
 
 
 def _first_batch(episodes: Episodes) -> Batch:
@@ -113,14 +113,14 @@ def _first_batch(episodes: Episodes) -> Batch:
 def _is_wrong_answer(error: Exception) -> bool:
     """Whether the estimator returned, and the surrogate then turned its answer down."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return isinstance(error, InputError) and frame.f_globals["__name__"] == estimate.__module__
+    return isinstance(error, InputError) and frame.f_globals["__name__"] == batch_gradient.__module__
 
 
 def _jitted(policy: Policy, discount_steps: bool) -> tuple[Any, Any]:
     @jax.jit
     def one(estimator: Configured, batch: Batch, params: Any) -> Array:
         try:
-            gradient = estimate(estimator, batch, policy, params)
+            gradient = batch_gradient(estimator, batch, policy, params)
         except Exception as error:
             if _is_wrong_answer(error):
                 raise

@@ -181,5 +181,5 @@ def _roll_out(env: Env, policy: Policy, params: Any, seed: Array, size: int) -> 
 
 @jit
 def _returns(trajectory: Trajectory, gamma: Array) -> Array:
-    settings = {"gamma": gamma, "key": None, "discount_steps": True, "time_limit": "terminal"}
+    settings = {"gamma": gamma, "key": None, "discount_steps": True, "bootstrap": False}
     return returns(to_batch(trajectory, act=None, critic=None, **settings))  # type: ignore[arg-type]

@@ -1,0 +1,84 @@
+"""The ways to collect a batch. Each is a `types.Collector`."""
+
+import dataclasses
+from typing import ClassVar
+
+import numpy as np
+from jax import Array
+
+from pg_jax.collect import listing, rollout
+from pg_jax.collect.listing import Listing
+from pg_jax.collect.rollout import Position, Trajectory
+from pg_jax.envs import Env
+from pg_jax.types import Actor, Collector, FiniteMDP
+
+
+@dataclasses.dataclass(frozen=True)
+class Episodes:
+    """One new episode in each column, and then padding. `num_steps` cuts it short, as a time limit would."""
+
+    num_envs: int
+    num_steps: int | None = None
+
+    kind: ClassVar[str] = "whole episodes"
+    resets: ClassVar[bool] = False
+
+    @property
+    def loss_divisor(self) -> int:
+        return self.num_envs
+
+    def rows(self, env: Env) -> int:
+        return rollout.episode_limit(env, self.num_steps)
+
+    def start(self, env: Env, key: Array) -> None:
+        return None
+
+    def draw(self, act: Actor, env: Env, position: Position | None, key: Array) -> tuple[None, Trajectory]:
+        return None, rollout.episodes(act, env, key, self.num_envs, self.num_steps)
+
+    def count(self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, most: float) -> tuple[float, int]:
+        return listing.count_episodes(mdp, probs, self._limit(mdp), most)
+
+    def listing(self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, rows: int) -> Listing:
+        return Listing(mdp, probs, start, rows, self._limit(mdp), self.resets)
+
+    def _limit(self, mdp: FiniteMDP) -> int | None:
+        return min(filter(None, (mdp.horizon, self.num_steps)), default=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Segments:
+    """The next `num_steps` steps of environments that reset by themselves, and run on between batches."""
+
+    num_envs: int
+    num_steps: int
+
+    kind: ClassVar[str] = "segments"
+    resets: ClassVar[bool] = True
+
+    @property
+    def loss_divisor(self) -> int:
+        return self.num_envs * self.num_steps
+
+    def rows(self, env: Env) -> int:
+        return self.num_steps
+
+    def start(self, env: Env, key: Array) -> Position:
+        return rollout.start(env, key, self.num_envs)
+
+    def draw(
+        self, act: Actor, env: Env, position: Position | None, key: Array
+    ) -> tuple[Position, Trajectory]:
+        assert position is not None
+        return rollout.segments(act, env, position, key, self.num_steps)
+
+    def count(self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, most: float) -> tuple[float, int]:
+        return listing.count_segments(mdp, probs, start, self.num_steps, most), self.num_steps
+
+    def listing(self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, rows: int) -> Listing:
+        return Listing(mdp, probs, start, self.num_steps, mdp.horizon, self.resets)
+
+
+def collector_for(num_envs: int, num_steps: int | None) -> Collector:
+    """Whole episodes, or with `num_steps` segments: what those two keywords mean outside a recipe."""
+    return Episodes(num_envs) if num_steps is None else Segments(num_envs, num_steps)

@@ -1,0 +1,119 @@
+"""Every column that a rollout can give in a finite MDP: counted, and listed with its probability."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pg_jax.collect.rollout import Steps, Trajectory
+from pg_jax.types import FiniteMDP
+
+
+class Listing:
+    """Every column of `rows` rows under `probs` [S, A], with its `probability` [E].
+
+    A column begins at a (time, state) of law `start` [L, S]. An episode is truncated at the time `limit`.
+    After an ending the column `resets`, or else is padded.
+    """
+
+    def __init__(
+        self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, rows: int, limit: int | None, resets: bool
+    ) -> None:
+        self._mdp, self._likeliest, self._limit = mdp, probs.argmax(axis=1), limit or 0
+        chances = (probs[:, :, None] * mdp.probability).reshape(len(probs), -1)
+        possible, firsts = chances > 0, np.flatnonzero(mdp.initial)
+        time, state = np.nonzero(start)
+        probability = start[time, state]
+        # A row of `history` holds each step's place in the tables [S, A, K], or -1 on padding, and its time.
+        history, finished = np.tile(np.array([-1, 0], np.int32), (len(state), rows, 1)), []
+        for row in range(rows):
+            parent, branch = np.nonzero(possible[state])
+            place, time = state[parent] * chances.shape[1] + branch, time[parent]
+            history, probability = history[parent], probability[parent] * chances.ravel()[place]
+            history[:, row, 0], history[:, row, 1] = place, time
+            time, state = time + 1, mdp.next_state[np.unravel_index(place, mdp.probability.shape)]
+            ends = mdp.terminal[state] | (time == self._limit)
+            is_complete = (ends & (not resets)) | (row + 1 == rows)
+            finished.append((history[is_complete], probability[is_complete]))
+
+            going, restarting = np.flatnonzero(~ends & ~is_complete), np.flatnonzero(ends & ~is_complete)
+            parent, first = np.repeat(restarting, len(firsts)), np.tile(firsts, len(restarting))
+            history = history[np.concatenate([going, parent])]
+            probability = np.concatenate([probability[going], probability[parent] * mdp.initial[first]])
+            time, state = np.concatenate([time[going], 0 * first]), np.concatenate([state[going], first])
+        self._history, self.probability = (np.concatenate(part) for part in zip(*finished))
+
+    def trajectory(self, columns: np.ndarray) -> Trajectory:
+        """The columns numbered `columns` [C] as a rollout gives them, [T, C], with states as observations.
+
+        The acting distribution and the running return are left out.
+        """
+        mdp, (place, time) = self._mdp, np.ascontiguousarray(self._history[columns].T)
+        valid = place >= 0
+        state, action, _ = step = np.unravel_index(np.where(valid, place, place[:1]), mdp.probability.shape)
+        next_state = mdp.next_state[step]
+        steps = Steps(
+            obs=state,
+            action=np.where(valid, action, self._likeliest[state]).astype(np.int32),
+            distribution=None,
+            reward=np.where(valid, mdp.outcome_reward[step], 0.0),
+            terminated=valid & mdp.terminal[next_state],
+            truncated=valid & (time + 1 == self._limit),
+            valid=valid,
+            time=time,
+            episode_return=None,
+        )
+        return Trajectory.of_transitions(steps, next_state)
+
+
+def one_step_on(law: np.ndarray, mdp: FiniteMDP, flow: Any, initial: np.ndarray) -> np.ndarray:
+    """The mass `law` [L, S] over (time, state) a step on by `flow` [S, S], with resets to `initial` [S]."""
+    arrived = (flow.T @ law.T).T
+    going = (arrived * ~mdp.terminal)[: None if mdp.horizon is None else mdp.horizon - 1]
+    ended = arrived[: len(going), mdp.terminal].sum() + arrived[len(going) :].sum()
+    later = np.concatenate([ended * initial[None], going])
+    return later[: np.flatnonzero(later.any(axis=1)).max(initial=0) + 1]
+
+
+def flow_of(mdp: FiniteMDP, weights: np.ndarray) -> Any:
+    """The sparse matrix [S, S] that adds up `weights` [S, A, K] by state and next state."""
+    by_action, actions = mdp.weighted(weights), weights.shape[1]
+    return type(by_action)(
+        (by_action.data, by_action.indices, by_action.indptr[::actions]), shape=(len(weights), len(weights))
+    )
+
+
+def law_after(mdp: FiniteMDP, probs: np.ndarray, steps: int) -> np.ndarray:
+    """The law [L, S] of (time, state) where a run under `probs` [S, A] stands after so many steps."""
+    law, flow = mdp.initial[None], flow_of(mdp, probs[:, :, None] * mdp.probability)
+    for _ in range(steps):
+        law = one_step_on(law, mdp, flow, mdp.initial)
+    return law
+
+
+def count_episodes(mdp: FiniteMDP, probs: np.ndarray, limit: int | None, most: float) -> tuple[float, int]:
+    """How many episodes `probs` [S, A] can give, and their greatest length. It gives up past `most` rows."""
+    branches = _branches(mdp, probs).T
+    running, ended, length = 1.0 * (mdp.initial > 0), 0.0, 0
+    while running.any() and length != limit:
+        arrived = branches @ running
+        running, ended, length = arrived * ~mdp.terminal, ended + arrived[mdp.terminal].sum(), length + 1
+        endless = limit is None and length > len(running)
+        if endless or (ended + running.sum()) * length > most:
+            return math.inf, length
+    return ended + running.sum(), length
+
+
+def count_segments(mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, rows: int, most: float) -> float:
+    """How many segments of `rows` rows begin where `start` [L, S] allows. It gives up past `most` rows."""
+    branches, ways = _branches(mdp, probs), 1.0 * (start > 0)
+    for _ in range(rows - 1):
+        ways = one_step_on(ways, mdp, branches, 1.0 * (mdp.initial > 0))
+        if ways.sum() * rows > most:
+            return math.inf
+    # The start that follows an ending in the last row is no part of the segment.
+    return float(np.sum(branches.T @ ways.sum(axis=0)))
+
+
+def _branches(mdp: FiniteMDP, probs: np.ndarray) -> Any:
+    return flow_of(mdp, 1.0 * (probs[:, :, None] * mdp.probability > 0))

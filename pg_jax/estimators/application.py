@@ -1,0 +1,67 @@
+"""Applying an estimator to a batch, and which batches it may be applied to."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from pg_jax._util.checks import InputError
+from pg_jax._util.configured import Configured
+from pg_jax._util.trees import over_steps
+from pg_jax.batch import Batch
+from pg_jax.estimators.declaration import as_estimator
+from pg_jax.policy import as_function
+from pg_jax.surrogate import batch_gradient
+from pg_jax.types import Collector, Params
+
+
+def estimate(estimator: Any, batch: Batch, policy: Any, params: Params) -> Params:
+    """One batch's estimate of the gradient at `params`: a pytree like them, the mean over the B columns.
+
+    `estimator` is a function or a built-in's name. It sees `log_prob` and `distribution` at `params`, so a
+    batch that was drawn at others is off-policy. `behaviour_log_prob` and the critic stay as they are.
+    """
+    policy = as_function(policy)
+    current = jax.lax.stop_gradient(over_steps(functools.partial(policy, params), batch.obs))
+    batch = batch.replace(distribution=current, log_prob=current.log_prob(batch.action))
+    return batch_gradient(as_estimator(estimator), batch, policy, params)
+
+
+def whole_episodes(estimator: Any) -> Any:
+    """Marks an estimator that needs one episode, from its first step, in each column of the batch [T, B].
+
+    `verify` then checks it on such batches alone, and algorithms that collect segments refuse it.
+    """
+    if isinstance(estimator, str | Configured | functools.partial):
+        configured = as_estimator(estimator)
+        return configured.replace(function=whole_episodes(configured.function))
+    function: Callable[..., Any] = as_estimator(estimator).function
+
+    # A wrapper, so that marking a function that others use too leaves theirs alone.
+    @functools.wraps(function)
+    def marked(*args: Any, **settings: Any) -> Any:
+        return function(*args, **settings)
+
+    marked.needs_whole_episodes = True  # type: ignore[attr-defined]
+    return marked
+
+
+def needs_whole_episodes(estimator: Configured) -> bool:
+    """Whether `estimator`, or one that it wraps, was marked with `whole_episodes`."""
+
+    def is_marked(function: Callable[..., Any]) -> bool:
+        return hasattr(function, "needs_whole_episodes")
+
+    return is_marked(inspect.unwrap(estimator.function, stop=is_marked))
+
+
+def require_fit(estimator: Configured, collector: Collector) -> None:
+    """Refuses an estimator that cannot use the collector's batches."""
+    if collector.resets and needs_whole_episodes(estimator):
+        raise InputError(
+            f"{estimator.name} is marked with pg.whole_episodes, but these batches are {collector.kind}, "
+            "which run on through resets. Use whole episodes, as pg.reinforce does, or make it stop at "
+            "resets with batch.continues and drop the mark."
+        )
