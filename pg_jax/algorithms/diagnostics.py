@@ -25,8 +25,12 @@ def policy_metrics(batch: Batch, act: Actor) -> Metrics:
 
 
 def critic_metrics(batch: Batch, target: Any) -> Metrics:
-    """The share of the target's variance that the critic explained; missing where that has no meaning."""
+    """The share of the target's variance that the critic explained; missing where that has no meaning.
+
+    Each batch counts by its target's spread. The mean of the batches' own shares has no lower bound.
+    """
     if not isinstance(target, jax.Array) or target.shape != batch.value.shape:
         return {"explained_variance": Mean(jnp.float32(0), 0.0)}
     spread, left = jnp.var(jnp.stack([target, target - batch.value]), axis=(1, 2), where=batch.valid[None])
-    return {"explained_variance": Mean(jnp.where(spread > 0, 1 - left / spread, 0), jnp.float32(spread > 0))}
+    steps = jnp.sum(batch.valid)
+    return {"explained_variance": Mean(steps * (spread - left), steps * spread)}

@@ -26,12 +26,12 @@ def interval(values: np.ndarray, statistic: str, confidence: float, resamples: i
     result = np.full((3, len(values)), np.nan)
     for count in np.unique(counts[counts > 0]).tolist():
         (curves,) = np.nonzero(counts == count)
-        result[0, curves] = ordered[curves, :count] @ _weights(np.ones((1, count), int), statistic)[0]
+        result[0, curves] = _statistic(ordered[curves, :count], np.ones((1, count), int), statistic)[:, 0]
         if count == 1:
             continue
         for some in np.array_split(curves, math.ceil(len(curves) * resamples / _BLOCK)):
             known = ordered[some, :count]
-            again = np.hstack([known @ _weights(drawn, statistic).T for drawn in _draws(count, resamples)])
+            again = np.hstack([_statistic(known, drawn, statistic) for drawn in _draws(count, resamples)])
             result[1:, some] = np.quantile(again, _tails(count, confidence), axis=1)
         if count < _FEW:
             result[1:, curves] = _at_least_students(result[:, curves], ordered[curves, :count], confidence)
@@ -62,7 +62,22 @@ def improvement(a: np.ndarray, b: np.ndarray, paired: bool, confidence: float, r
     widest = max(len(a), len(b))
     draws = zip(_draws(len(a), resamples, widest), _draws(len(b), resamples, widest, stream=int(not paired)))
     again = np.concatenate([share(*times) for times in draws])
-    return np.array([estimate, *np.quantile(again, _tails(count, confidence))])
+    low, high = np.quantile(again, _tails(count, confidence))
+    # No resample holds a kind of run that no seed showed, yet this share of all runs may be of such a kind.
+    # They would lose where all others win, and move a tie by half as much.
+    unseen = 1 - ((1 - confidence) / 2) ** (1 / count)
+    low, high = min(low, 1 - unseen, estimate - unseen / 2), max(high, unseen, estimate + unseen / 2)
+    return np.clip([estimate, low, high], 0, 1)
+
+
+def _statistic(ordered: np.ndarray, times: np.ndarray, statistic: str) -> np.ndarray:
+    """[C, R], of the sorted values [C, N] drawn `times` [R, N]. Opposite infinities cancel one for one."""
+    weights, is_infinite = _weights(times, statistic).T, np.abs(ordered) == _HUGE
+    result = np.where(is_infinite, 0, ordered) @ weights
+    if not is_infinite.any():
+        return result
+    excess = (np.sign(ordered) * is_infinite) @ weights
+    return np.where(np.abs(excess) * ordered.shape[1] > 0.5, np.copysign(_HUGE, excess), result)
 
 
 def _at_least_students(found: np.ndarray, values: np.ndarray, confidence: float) -> np.ndarray:
@@ -70,11 +85,8 @@ def _at_least_students(found: np.ndarray, values: np.ndarray, confidence: float)
     from scipy import special
 
     count, (estimate, low, high) = values.shape[1], found
-    with np.errstate(over="ignore"):
-        margin = (
-            special.stdtrit(count - 1, (1 + confidence) / 2) * values.std(axis=1, ddof=1) / math.sqrt(count)
-        )
-    margin = np.where(np.abs(values).max(axis=1) < _HUGE, margin, 0)
+    spread = np.ma.masked_array(values, np.abs(values) == _HUGE).clip(-1e150, 1e150).std(axis=1, ddof=1)
+    margin = special.stdtrit(count - 1, (1 + confidence) / 2) * spread.filled(0) / math.sqrt(count)
     return np.stack([np.minimum(low, estimate - margin), np.maximum(high, estimate + margin)])
 
 

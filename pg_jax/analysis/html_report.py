@@ -78,7 +78,7 @@ def _results(dataset: xr.Dataset, scores: xr.DataArray, comparison: Any) -> Iter
     if diverged := int(np.sum(dataset.get("diverged", 0))):
         yield (
             f'<p class="warning">{diverged:,} of the runs diverged: their parameters are not finite. They '
-            "count with the scores that they got, and as missing where they have none.</p>"
+            "count with the worst score, -inf, which a triangle at the edge of a figure stands for.</p>"
         )
     if unfinished := int(np.sum(np.logical_not(dataset.get("finished", True)))):
         yield f'<p class="warning">{unfinished:,} of the runs are not finished, and count as missing.</p>'
@@ -112,7 +112,7 @@ def _curves(dataset: xr.Dataset, first: str, best: list[int]) -> Iterator[tuple[
         values = by_point(stats.scores(dataset, name), keep="probe")
         room = max(plots.MOST_LINES // values.sizes.get("probe", 1), 1)
         values = values.isel(point=sorted(best[:room]), probe=slice(plots.MOST_LINES), missing_dims="ignore")
-        if values.notnull().any():
+        if np.isfinite(values).any() or (name == first and values.notnull().any()):
             yield f"{name} against environment steps", plots.curves(values)
 
 

@@ -50,12 +50,12 @@ def curves(
     lines, steps = [], found["step"].values
     for i in range(found.sizes["point"]):
         line = found.isel(point=i)
-        # A point at which no episode ended has no value, and must not break the line.
         known = np.isfinite(line["estimate"].values)
         marker = "o" if known.sum() == 1 else None
         lines += ax.plot(steps[known], line["estimate"][known], marker=marker, linewidth=1.5, **_style(i))
-        band = line["low"].values[known], line["high"].values[known]
-        ax.fill_between(steps[known], *band, color=_style(i)["color"], alpha=0.2, linewidth=0)
+        _mark_infinite(ax, steps, line["estimate"].values, _style(i)["color"])
+    for i, band in enumerate(zip(*_within_axes(ax, found))):
+        ax.fill_between(steps, *band, color=_style(i)["color"], alpha=0.2, linewidth=0)
     ax.set_xlim(left=0)
     ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     _label(ax, "environment steps", str(values.name), _what(statistic, values))
@@ -84,13 +84,14 @@ def sensitivity(
     found = stats.aggregate(values, statistic=statistic).transpose("point", "x")
     figure, ax = _axes(ax)
     lines = []
-    for i in range(found.sizes["point"]):
-        middle, low, high = (found[part].values[i, order] for part in ("estimate", "low", "high"))
+    for i, middle in enumerate(found["estimate"].values[:, order]):
         # Listed points differ in other settings too, so no line joins them.
         style: dict[str, Any] = _style(i) | ({} if is_number and along == setting else {"linestyle": "none"})
         x = places[order] + (0 if is_number else 0.4 * ((i + 0.5) / found.sizes["point"] - 0.5))
         lines += ax.plot(x, middle, marker="o", markersize=4, linewidth=1.5, **style)
-        ax.vlines(x, low, high, color=style["color"], linewidth=1)
+        _mark_infinite(ax, x, middle, style["color"])
+    for line, low, high in zip(lines, *_within_axes(ax, found)):
+        ax.vlines(line.get_xdata(), low[order], high[order], color=line.get_color(), linewidth=1)
     if not is_number:
         ax.set_xticks(np.unique(places), list(map(str, dict.fromkeys(labels))), parse_math=False)
         ax.set_xlim(-0.5, places.max() + 0.5)
@@ -171,6 +172,29 @@ def _axes(ax: Axes | None) -> tuple[Any, Axes]:
     ax.set_axisbelow(True)
     ax.tick_params(labelsize=8)
     return ax.get_figure(root=True), ax
+
+
+def _mark_infinite(ax: Axes, x: np.ndarray, y: np.ndarray, colour: str) -> None:
+    """A triangle at the edge of the axes wherever `y` lies beyond it, as a diverged run's score does."""
+    for value, edge, marker in ((-np.inf, 0, "v"), (np.inf, 1, "^")):
+        if len(places := x[y == value]):
+            on_edge = np.full(len(places), edge)
+            ax.scatter(
+                places, on_edge, 20, colour, marker=marker, transform=ax.get_xaxis_transform(), clip_on=False
+            )
+            ax.update_datalim(np.stack([places, on_edge], axis=1), updatey=False)
+
+
+def _within_axes(ax: Axes, found: xr.Dataset) -> np.ndarray:
+    """The ends [2, ...] of the intervals about finite estimates. An infinite end is put at the axes' edge."""
+    ends = np.where(
+        np.isfinite(found["estimate"].values), [found["low"].values, found["high"].values], np.nan
+    )
+    if not np.isinf(ends).any():
+        return ends
+    ax.update_datalim([(0, end) for end in ends[np.isfinite(ends)]], updatex=False)
+    ax.autoscale_view()
+    return np.clip(ends, *ax.set_ylim(ax.get_ylim()))
 
 
 def _style(index: int) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import xarray as xr
 
 from pg_jax.analysis import stats
 from pg_jax.analysis.bootstrap import STATISTICS
+from pg_jax.analysis.scoring import FLAGS
 
 
 def by_point(results: xr.DataArray, keep: str = "") -> xr.DataArray:
@@ -17,7 +18,7 @@ def by_point(results: xr.DataArray, keep: str = "") -> xr.DataArray:
         results, dims = results.rename(point="listed"), ["listed" if dim == "point" else dim for dim in dims]
     results = results.stack(point=dims, create_index=False) if dims else results.expand_dims("point")
     # The flags of a run hold at all of its points, as where the only dimension was `probe`.
-    flags = {name: results[name].variable for name in ("diverged", "finished") if name in results.coords}
+    flags = {name: results[name].variable for name in FLAGS if name in results.coords}
     size = {"point": results.sizes["point"]}
     return results.assign_coords({name: x.set_dims(size | dict(x.sizes)) for name, x in flags.items()})
 
@@ -46,8 +47,10 @@ def point_names(results: xr.DataArray) -> list[str]:
 
 
 def ranking(points: xr.DataArray) -> np.ndarray:
-    """The points of `by_point`, from the highest final mean down."""
-    return np.argsort(-stats.final(points).mean("seed").fillna(-np.inf).values, kind="stable")
+    """The points of `by_point`, from the highest final mean down. Those with most diverged runs are last."""
+    final = stats.final(points)
+    diverged = final["diverged"].sum("seed") if "diverged" in final.coords else np.zeros(final.sizes["point"])
+    return np.lexsort((-final.where(np.isfinite(final)).mean("seed").fillna(-np.inf).values, diverged))
 
 
 def final_table(scores: xr.DataArray, most: int) -> tuple[list[list[str]], int]:

@@ -3,7 +3,7 @@
 Each takes results (a `Dataset` with a `metric`, one of its variables, a folder, or an array whose first axis
 is the seed) and keeps every dimension but `seed`. The metric is by default `eval_return`, or else
 `episode_return`. Each returns a `Dataset` of `estimate`, `low` and `high`, and counts of the seeds: `runs` in
-all, `missing` with no value (NaN), which are left out, and `diverged`, which count with the value they have.
+all, `missing` with no value (NaN), which are left out, and `diverged`, which count with the worst score.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ import xarray as xr
 from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax.analysis import bootstrap
-from pg_jax.storage.folder import as_results
+from pg_jax.analysis.scoring import FLAGS, final, scores
 
 _RESAMPLES = 2000
 
@@ -39,31 +39,37 @@ def aggregate(
     results: Any, metric: str | None = None, *, statistic: str = "mean", confidence: float = 0.95
 ) -> xr.Dataset:
     """`mean`, `median` or `iqm` [..., step], by name."""
-    values = scores(results, metric).transpose(..., "seed")
-    statistic = checks.choice("statistic", statistic, bootstrap.STATISTICS)
-    flat = values.values.reshape(-1, values.sizes["seed"])
-    return _labelled(bootstrap.interval(flat, statistic, _read_confidence(confidence), _RESAMPLES), values)
+    return _over_seeds(scores(results, metric), statistic, confidence)
 
 
 def paired_difference(
     a: Any, b: Any, metric: str | None = None, *, statistic: str = "mean", confidence: float = 0.95
 ) -> xr.Dataset:
-    """A statistic [..., step] of `a - b`, seed by seed. A pair has diverged if either run has."""
+    """A statistic [..., step] of `a - b`, seed by seed.
+
+    A pair has diverged if either run has. The difference is then infinite, or 0 if both have.
+    """
     first, second = _comparable(a, b, metric)
     if not _share_seeds(first, second):
         raise InputError("A paired difference needs the same seeds on both sides.")
     second = second.sel(seed=first["seed"]) if "seed" in first.coords and "seed" in second.coords else second
-    difference = (first - second).drop_vars(["diverged", "finished"], errors="ignore")
+    difference = (first - second).where(first != second, 0).drop_vars(FLAGS, errors="ignore")
     if "diverged" in first.coords and "diverged" in second.coords:
         difference.coords["diverged"] = first["diverged"].variable | second["diverged"].variable
-    return aggregate(difference, statistic=statistic, confidence=confidence)
+    return _over_seeds(difference, statistic, confidence)
 
 
 def probability_of_improvement(
     a: Any, b: Any, metric: str | None = None, *, confidence: float = 0.95
 ) -> xr.Dataset:
-    """The chance [..., step] that a run of `a` beats one of `b`; a tie is half. Counts are of both sides."""
-    sides = _comparable(a, b, metric)
+    """The chance [..., step] that a run of `a` scores higher than one of `b`. Counts are of both sides.
+
+    A tie is half, and a diverged run loses to every other.
+    """
+    sides = [
+        side.where(~(np.isinf(side) & side.coords.get("diverged", False)), -np.inf)
+        for side in _comparable(a, b, metric)
+    ]
     paired = _share_seeds(*sides)
     first, second = (side.transpose(..., "seed") for side in xr.broadcast(*sides, exclude=["seed"]))
     if paired and "seed" in first.coords and "seed" in second.coords:
@@ -76,12 +82,14 @@ def probability_of_improvement(
 def steps_to_threshold(results: Any, threshold: float, metric: str | None = None) -> xr.DataArray:
     """Each run's first logged step [..., seed] with the metric at `threshold` or above; infinite if none.
 
+    It is infinite too for a run that diverged, however well that did before.
     Pass it to `median`, which stays finite while over half of the runs get there.
     """
     values = scores(results, metric)
     if "step" not in values.dims:
         raise InputError("steps_to_threshold needs whole curves, with their step dimension.")
     reached = xr.where(values >= checks.number("threshold", threshold), values["step"], np.inf).min("step")
+    reached = xr.where(values.coords.get("diverged", False), np.inf, reached).transpose(*reached.dims)
     return reached.where(values.coords.get("finished", True)).rename("steps_to_threshold")
 
 
@@ -90,7 +98,7 @@ def summary(results: Any, metric: str | None = None, *, confidence: float = 0.95
     values = final(results, metric)
     columns: dict[str, xr.DataArray] = {}
     for statistic in bootstrap.STATISTICS:
-        found = aggregate(values, statistic=statistic, confidence=confidence)
+        found = _over_seeds(values, statistic, confidence)
         columns |= {statistic: found["estimate"]} | {
             f"{statistic}_{end}": found[end] for end in ("low", "high")
         }
@@ -107,29 +115,11 @@ def summary(results: Any, metric: str | None = None, *, confidence: float = 0.95
     return frame
 
 
-def final(results: Any, metric: str | None = None) -> xr.DataArray:
-    """Each run's score [..., seed] at the last logging point."""
-    values = scores(results, metric)
-    return values.isel(step=-1, drop=True) if "step" in values.dims else values
-
-
-def scores(results: Any, metric: str | None = None) -> xr.DataArray:
-    """One metric [..., seed, step]. `diverged` and `finished` go with it as coordinates."""
-    if isinstance(results, list | tuple) or (
-        hasattr(results, "ndim") and not isinstance(results, xr.DataArray)
-    ):
-        array = np.atleast_1d(np.asarray(results, np.float64))
-        results = xr.DataArray(array, dims=["seed", *(f"dim_{axis}" for axis in range(1, array.ndim))])
-    dataset = as_results(results)
-    dataset = dataset.set_coords([name for name in ("diverged", "finished") if name in dataset.data_vars])
-    names = list(map(str, dataset.data_vars))
-    if not names:
-        raise InputError("These results hold no finished run yet.")
-    usual = next((name for name in ("eval_return", "episode_return") if name in names), names[0])
-    values = dataset[usual if metric is None else checks.choice("metric", metric, names)]
-    if not values.sizes.get("seed"):
-        raise InputError(f"Statistics are taken over seeds, but {values.name} has none.")
-    return values
+def _over_seeds(values: xr.DataArray, statistic: str, confidence: float) -> xr.Dataset:
+    values = values.transpose(..., "seed")
+    statistic = checks.choice("statistic", statistic, bootstrap.STATISTICS)
+    flat = values.values.reshape(-1, values.sizes["seed"])
+    return _labelled(bootstrap.interval(flat, statistic, _read_confidence(confidence), _RESAMPLES), values)
 
 
 def _comparable(a: Any, b: Any, metric: str | None) -> tuple[xr.DataArray, xr.DataArray]:
@@ -152,7 +142,7 @@ def _share_seeds(a: xr.DataArray, b: xr.DataArray) -> bool:
 def _labelled(found: np.ndarray, *sides: xr.DataArray) -> xr.Dataset:
     """`found` [3, C] with the labels of the sides' other dimensions, and their counts."""
     missing = sum(side.isnull().sum("seed").variable for side in sides)
-    like = sides[0].isel(seed=0, drop=True).drop_vars(["diverged", "finished"], errors="ignore")
+    like = sides[0].isel(seed=0, drop=True).drop_vars(FLAGS, errors="ignore")
     variables: dict[str, Any] = {
         name: (like.dims, row.reshape(like.shape)) for name, row in zip(("estimate", "low", "high"), found)
     }

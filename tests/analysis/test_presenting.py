@@ -46,16 +46,29 @@ def test_curves_show_the_statistic_with_labels_as_text_and_diverged_runs(folder)
     assert legend(figure) == [
         f"drift={x}" + (f" ({n} of 8 diverged)" if n else "") for x, n in zip(HOSTILE, lost)
     ]
-    wanted = results["episode_return"].isel(drift=2).median("seed")
+    wanted = results["episode_return"].isel(drift=2).fillna(-np.inf).median("seed")
     np.testing.assert_allclose(figure.axes[0].lines[2].get_ydata(), wanted, rtol=1e-6)
     assert figure.canvas.manager is None and dict(matplotlib.rcParams) == before
+
+
+def test_diverged_runs_are_drawn_below_all_others(folder):
+    results = pg.load(folder).isel(drift=2)
+    lost = results["diverged"].any("seed").sortby("noise").values
+    assert lost.tolist() == [False, True, True]
+    (ax,) = pg.plots.sensitivity(results, "noise").axes
+    np.testing.assert_array_equal(ax.lines[0].get_ydata() == -np.inf, lost)
+    marks = ax.collections[0]
+    assert marks.get_offsets().tolist() == [[1, 0], [10, 0]]
+    assert marks.get_offset_transform() is ax.get_xaxis_transform() and ax.get_xlim()[1] > 10
+    (ax,) = pg.plots.curves(results.sel(noise=10)).axes
+    assert ax.collections[0].get_offsets()[-1].tolist() == [100, 0] and ax.get_xlim()[1] > 100
 
 
 def test_sensitivity_sorts_a_numeric_axis_and_names_a_textual_one(folder):
     results = pg.load(folder)
     (ax,) = pg.plots.sensitivity(results, "noise").axes
     assert ax.get_xscale() == "log" and ax.lines[3].get_xdata().tolist() == [0.1, 1, 10]
-    wanted = results["episode_return"].isel(drift=3, step=-1).sortby("noise").mean("seed")
+    wanted = results["episode_return"].isel(drift=3, step=-1).sortby("noise").fillna(-np.inf).mean("seed")
     np.testing.assert_allclose(ax.lines[3].get_ydata(), wanted, rtol=1e-6)
     figure = pg.plots.sensitivity(results, "drift")
     assert len(legend(figure)) == 3
