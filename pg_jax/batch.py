@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from pg_jax._util.checks import InputError
+from pg_jax._util.settings import Fraction
 from pg_jax.distributions import of_action
 
 Weights = Float[Array, "T B"]
@@ -122,6 +123,6 @@ def returns(batch: Batch) -> Float[Array, "T B"]:
     return backward_sum(batch.reward + tail, batch.discount * batch.continues)
 
 
-def lambda_returns(batch: Batch, *, lam: float = 0.95) -> Float[Array, "T B"]:
+def lambda_returns(batch: Batch, *, lam: Fraction = 0.95) -> Float[Array, "T B"]:
     """The TD(lambda) target [T, B]: the one-step target at `lam = 0`, and `returns` at `lam = 1`."""
     return batch.value + backward_sum(batch.td_error, lam * batch.discount * batch.continues)

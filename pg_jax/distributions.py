@@ -147,17 +147,26 @@ class TanhGaussian(Gaussian):
 
     Actions are stored before the squash, where saturation loses nothing; `log_prob` is the density of the
     squashed action. `entropy` is that of the Gaussian, since the squashed one has no closed form.
+    An entry with an infinite bound, or with `low == high`, is not squashed.
     """
 
     low: Array | float = -1.0
     high: Array | float = 1.0
 
     def log_prob(self, action: Array) -> Array:
-        log_slope = jnp.log(2 * (self.high - self.low)) - 2 * action - 2 * jax.nn.softplus(-2 * action)
-        return self._total(self._log_density(action) - log_slope)
+        squashes, _, width = self._range()
+        log_slope = jnp.log(2 * width) - 2 * action - 2 * jax.nn.softplus(-2 * action)
+        return self._total(self._log_density(action) - jnp.where(squashes, log_slope, 0))
 
     def for_env(self, action: Array) -> Array:
-        return self.low + (self.high - self.low) * jax.nn.sigmoid(2 * action)
+        squashes, low, width = self._range()
+        clipped = jnp.clip(action, self.low, self.high)
+        return jnp.where(squashes, low + width * jax.nn.sigmoid(2 * action), clipped)
+
+    def _range(self) -> tuple[Array, Array, Array]:
+        """Which entries are squashed, and from where and how far. Stand-ins keep the others finite."""
+        squashes = can_squash(self.low, self.high)
+        return squashes, jnp.where(squashes, self.low, 0), jnp.where(squashes, self.high - self.low, 1)
 
 
 class ClippedGaussian(Gaussian):
@@ -179,6 +188,11 @@ class ClippedGaussian(Gaussian):
 
     def for_env(self, action: Array) -> Array:
         return jnp.clip(action, self.low, self.high)
+
+
+def can_squash(low: Array | float, high: Array | float) -> Array:
+    """Whether there is a finite range between the bounds."""
+    return jnp.isfinite(2 * (high - low)) & (high > low)
 
 
 def require_known_law(distribution: Distribution) -> None:

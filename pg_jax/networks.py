@@ -1,7 +1,7 @@
 """Built-in policies and networks. Each takes one observation; callers vmap."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -111,6 +111,23 @@ class GaussianPolicy(nn.Module):
         return Gaussian(out[:size], self.log_std + offset)
 
 
+def gaussian_units(variables: Any, centre: Array, spread: Array) -> tuple[Any, Any]:
+    """`origin` and `unit`, such that a `GaussianPolicy` at `origin + unit * x` draws `centre + spread * a`
+    where at `x` it draws `a`. Both are trees like `variables`.
+    """
+    origin, unit = (jax.tree.map(lambda _, x=x: x, variables) for x in (0.0, 1.0))
+    layers = variables["params"]["MLP_0"]
+    last = f"Linear_{len(layers) - 1}"
+    if "log_std" in variables["params"]:
+        origin["params"]["log_std"] = jnp.log(spread)
+    else:
+        centre, spread = jnp.append(centre, jnp.log(spread)), jnp.append(spread, jnp.ones_like(spread))
+    is_transposed = layers[last]["kernel"].shape[1] != len(spread)
+    origin["params"]["MLP_0"][last]["bias"] = centre
+    unit["params"]["MLP_0"][last] = {"kernel": spread[:, None] if is_transposed else spread, "bias": spread}
+    return origin, unit
+
+
 def table_policy(params: Array, obs: Array) -> Categorical:
     """Softmax of the row of `params` [S, A] that a one-hot `obs` [S] picks; linear on other observations."""
     if jnp.ndim(params) != 2 or len(params) != jnp.size(obs):
@@ -139,6 +156,16 @@ def by_value(network: Any) -> Any:
         name: tuple(value) for name, value in vars(network).items() if isinstance(value, list)
     }
     return network.clone(**lists) if lists else network
+
+
+def map_constants(network: Any, function: Callable[..., Any], variables: Any, *others: Any) -> Any:
+    """`variables` with `function` mapped over those of a linen module's collections that are not "params"."""
+    module = getattr(network.init, "__self__", None) if isinstance(network, Network) else network
+    if not isinstance(module, nn.Module) or not isinstance(variables, Mapping):
+        return variables
+    return jax.tree.map_with_path(
+        lambda path, x, *rest: x if path[0].key == "params" else function(x, *rest), variables, *others
+    )
 
 
 def _patches(image: Array) -> Array:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array
 
 from pg_jax._util.checks import InputError
 from pg_jax.distributions import Categorical, Distribution, Gaussian
-from pg_jax.networks import Network, by_value
+from pg_jax.networks import Network, by_value, map_constants
 from pg_jax.types import Policy
 
 ACTION_MASK = "action_mask"
@@ -30,9 +31,14 @@ def as_function(policy: Any) -> Policy:
     return _CheckedPolicy(by_value(policy))
 
 
-def action_mask(obs: Any) -> Array | None:
-    """Which actions [A] the observation allows, if it says."""
-    return obs[ACTION_MASK] > 0 if isinstance(obs, Mapping) and ACTION_MASK in obs else None
+def action_mask(obs: Any) -> Any:
+    """The observation's "action_mask" entry or field, at any depth; None if it has none, or several."""
+    own = obs.get(ACTION_MASK) if isinstance(obs, Mapping) else getattr(obs, ACTION_MASK, None)
+    if own is not None:
+        return own
+    parts = jax.tree.leaves(obs, is_leaf=lambda part: part is not obs)
+    found = [mask for part in parts if part is not obs and (mask := action_mask(part)) is not None]
+    return found[0] if len(found) == 1 else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +47,14 @@ class _CheckedPolicy:
 
     def __call__(self, params: Any, obs: Any) -> Distribution:
         has_apply = isinstance(self.policy, nn.Module | Network)
+        params = map_constants(self.policy, jax.lax.stop_gradient, params)
         try:
             out = self.policy.apply(params, obs) if has_apply else self.policy(params, obs)
+        except (flax.errors.ModifyScopeVariableError, flax.errors.InvalidRngError) as error:
+            raise InputError(
+                f"A policy must be a pure function of its variables and the observation, so it can neither "
+                f"update batch statistics nor drop units out. Flax says: {error}"
+            ) from error
         except TypeError as error:
             error.add_note(
                 f"The policy is traced, so it must use jnp, not NumPy. It got one observation of shape "
@@ -52,10 +64,13 @@ class _CheckedPolicy:
         if isinstance(out, Array) and out.ndim == 1:
             out = Categorical(out)
         if not isinstance(out, Distribution):
-            found = jax.tree.map(jnp.shape, out)
+            library = type(out).__module__.partition(".")[0]
+            found = f"{library}'s {type(out).__name__}"
+            if isinstance(out, Array | tuple | list | dict):
+                found = f"shape {jax.tree.map(lambda x: getattr(x, 'shape', ()), out)}"
             raise InputError(
                 "A policy must return pg.Categorical(logits), pg.Gaussian(mean, log_std) or logits [A] "
-                f"for one observation, but returned {type(out).__name__} of shape {found}."
+                f"for one observation, but returned {found}."
             )
         if type(out).sample is not Distribution.sample:
             raise InputError(
@@ -66,5 +81,10 @@ class _CheckedPolicy:
             return out.replace(log_std=out.log_std + jnp.zeros_like(out.mean))
         mask = action_mask(obs)
         if mask is not None and isinstance(out, Categorical):
-            return out.replace(logits=jnp.where(mask, out.logits, -jnp.inf))
+            if jnp.size(mask) != out.logits.size:
+                raise InputError(
+                    f"The observation's {ACTION_MASK} has shape {jnp.shape(mask)}, but needs one entry "
+                    f"for each of the policy's logits, {out.logits.shape}."
+                )
+            return out.replace(logits=jnp.where(mask.reshape(out.logits.shape) > 0, out.logits, -jnp.inf))
         return out

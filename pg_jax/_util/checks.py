@@ -5,22 +5,31 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+_FLOAT32_MAX = 3.4028234663852886e38
+
 
 class InputError(ValueError):
     """A mistake in what the caller passed. The command line prints it without a traceback."""
 
 
-def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    """`value` as a float in [low, high]. Text such as "3e-4" counts; NaN and booleans do not."""
+def number(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, finite: bool = True
+) -> float:
+    """`value` as a float in [low, high]. Text such as "3e-4" counts; NaN and booleans do not.
+
+    Unless `finite` is off, neither does a number that is infinite in float32.
+    """
     try:
         result = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         result = math.nan
     if math.isnan(result):
         raise InputError(f"{name} must be a number, but is {value!r}.")
     if not low <= result <= high:
         bounds = f"at least {low:g}" if high == math.inf else f"in [{low:g}, {high:g}]"
         raise InputError(f"{name} must be {bounds}, but is {value}.")
+    if finite and abs(result) > _FLOAT32_MAX:
+        raise InputError(f"{name} must be finite in float32, but is {value}.")
     return result
 
 

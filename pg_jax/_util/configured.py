@@ -12,6 +12,7 @@ from flax import struct
 
 from pg_jax._util import checks
 from pg_jax._util.checks import InputError
+from pg_jax._util.settings import Ceiling, Count, Fraction
 
 
 class Configured(struct.PyTreeNode):
@@ -69,6 +70,7 @@ def configure(function: Any, **settings: Any) -> Configured:
     for given, value in settings.items():
         name = given if takes_any else checks.choice(f"setting of {owner}", given, names)
         current[name] = _like(name, value, dict(defaults).get(name))
+        _check_range(function, name, current[name])
     leaves = {name: value for name, value in current.items() if _is_leaf(value)}
     static = {
         name: tuple(v) if isinstance(v, list) else v for name, v in current.items() if name not in leaves
@@ -99,6 +101,14 @@ def _keywords(function: Callable[..., Any]) -> tuple[list[tuple[str, Any]], list
     return defaults, [p.name for p in named], any(p.kind is p.VAR_KEYWORD for p in rest)
 
 
+def _check_range(function: Callable[..., Any], name: str, value: Any) -> None:
+    """Refuses a value that the annotation of its setting rules out, as `settings.Fraction` does -3."""
+    annotation = getattr(inspect.signature(function).parameters.get(name), "annotation", None)
+    if annotation in (Fraction, Ceiling, Count) and not isinstance(value, jax.core.Tracer):
+        for entry in np.ravel(value).tolist():
+            annotation.__metadata__[0](name, entry)
+
+
 def _is_leaf(value: Any) -> bool:
     return isinstance(value, float | np.floating | np.ndarray | jax.Array)
 
@@ -110,8 +120,8 @@ def _like(name: str, value: Any, default: Any) -> Any:
     if isinstance(default, bool):
         return checks.flag(name, value)
     if isinstance(default, float):
-        return checks.number(name, value)
+        return checks.number(name, value, finite=False)
     if isinstance(default, int):
-        number = checks.number(name, value)
+        number = checks.number(name, value, finite=False)
         return int(number) if number.is_integer() else number
     return value

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 from flax import struct
 
@@ -12,15 +12,21 @@ from pg_jax._util import checks
 
 Reader = Callable[[str, Any], Any]
 
+# For the keyword settings of a function: `configure` reads a value with the reader in its annotation.
+Fraction = Annotated[float, functools.partial(checks.number, low=0, high=1)]
+Ceiling = Annotated[float, functools.partial(checks.number, low=0, finite=False)]
+Count = Annotated[int, checks.count]
+
 
 def setting(default: Any, read: Reader, static: bool = True) -> Any:
     """A field that users can set. `read(name, value)` checks and converts the value."""
     return struct.field(pytree_node=not static, default=default, metadata={"read": read})
 
 
-def real(default: float | None, low: float = 0, high: float = math.inf) -> Any:
-    """A float, which is a leaf and so sweeps in one compile."""
-    return setting(default, functools.partial(checks.number, low=low, high=high), static=False)
+def real(default: float | None, low: float = 0, high: float = math.inf, *, finite: bool = True) -> Any:
+    """A float, which is a leaf and so sweeps in one compile. It may be infinite if its default is."""
+    finite = finite and not math.isinf(default or 0)
+    return setting(default, functools.partial(checks.number, low=low, high=high, finite=finite), static=False)
 
 
 def whole(default: int | None, low: int = 1) -> Any:

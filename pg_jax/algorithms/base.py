@@ -87,7 +87,7 @@ def _read_rate(name: str, value: Any) -> Any:
 
 
 def _read_norm(name: str, value: Any) -> float:
-    return math.inf if is_none(value) else checks.number(name, value, 0)
+    return math.inf if is_none(value) else checks.number(name, value, 0, finite=False)
 
 
 class Algorithm(struct.PyTreeNode):

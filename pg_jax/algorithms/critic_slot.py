@@ -1,6 +1,7 @@
 """An algorithm's `critic` setting: reading it, its own settings, and what "auto" comes to."""
 
 import functools
+import numbers
 from typing import Any
 
 import jax
@@ -49,6 +50,8 @@ def with_critic_setting(critic: Critic, name: str, value: Any) -> Critic:
 def check_critic(critic: Critic, optimizer: Any, has_rate: bool) -> None:
     """Refuses a learning rate that would be ignored, or the lack of one. `optimizer` is the policy's."""
     is_set = critic.learning_rate is not None
+    if isinstance(critic.learning_rate, numbers.Real):
+        checks.number("The critic's learning_rate", critic.learning_rate, 0)
     if is_set and is_built(critic.optimizer or optimizer):
         raise InputError(
             "The critic's learning_rate has no effect on an optimizer that already has one. Give the critic "

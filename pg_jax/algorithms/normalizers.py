@@ -1,6 +1,5 @@
 """Running statistics of observations and returns. They move only between updates."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ from jax import Array
 from pg_jax._util.trees import where
 from pg_jax.batch import forward_sum
 from pg_jax.collect.rollout import Steps
-from pg_jax.policy import ACTION_MASK
+from pg_jax.policy import action_mask
 
 _LEAST_VARIANCE = 1e-8
 # An input that has hardly varied so far would otherwise be huge when it first does.
@@ -61,14 +60,14 @@ def normalized_obs(moments: RunningMoments | None, obs: Any) -> Any:
     """`obs` [...] standardised. An action mask is left as it is."""
     if moments is None:
         return obs
+    mask = action_mask(obs)
 
     def standardize(x: Array, mean: Array, variance: Array) -> Array:
+        if x is mask:
+            return x
         return jnp.clip((x - mean) * jax.lax.rsqrt(variance + _LEAST_VARIANCE), -_LIMIT, _LIMIT)
 
-    result = jax.tree.map(standardize, obs, moments.mean, moments.variance)
-    if isinstance(obs, Mapping) and ACTION_MASK in obs:
-        return {**result, ACTION_MASK: obs[ACTION_MASK]}
-    return result
+    return jax.tree.map(standardize, obs, moments.mean, moments.variance)
 
 
 def scaled_rewards(scale: ReturnScale, steps: Steps, gamma: Array) -> tuple[ReturnScale, Array]:

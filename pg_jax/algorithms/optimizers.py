@@ -58,7 +58,7 @@ def read_optimizer(name: str, value: Any) -> Any:
 
 def is_built(optimizer: Any) -> bool:
     """Whether `optimizer` already has its learning rate."""
-    return isinstance(optimizer, optax.GradientTransformation)
+    return not isinstance(optimizer, type) and hasattr(optimizer, "init") and hasattr(optimizer, "update")
 
 
 def built(optimizer: Any, learning_rate: Any) -> optax.GradientTransformation:

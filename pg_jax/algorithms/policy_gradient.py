@@ -14,6 +14,13 @@ from pg_jax._util.settings import one_of, readers, real, setting, switch, whole
 from pg_jax._util.trees import put, take
 from pg_jax.algorithms import critic_slot
 from pg_jax.algorithms.base import Agent, Algorithm, Metrics, State, advanced
+from pg_jax.algorithms.coordinates import (
+    Coordinates,
+    first_learner,
+    first_normal,
+    in_action_units,
+    parameters_only,
+)
 from pg_jax.algorithms.diagnostics import critic_metrics, policy_metrics
 from pg_jax.algorithms.normalizers import ReturnScale, no_moments, normalized_obs, scaled_rewards
 from pg_jax.algorithms.optimizers import Learner, Optimizer, built
@@ -21,7 +28,7 @@ from pg_jax.algorithms.updates import Minibatched, Problem, Samples, Update
 from pg_jax.batch import Batch
 from pg_jax.collect.assembly import to_batch
 from pg_jax.collect.rollout import Position, Trajectory
-from pg_jax.distributions import ClippedGaussian, Distribution, Gaussian, TanhGaussian
+from pg_jax.distributions import ClippedGaussian, Distribution, Gaussian, TanhGaussian, can_squash
 from pg_jax.envs import Env
 from pg_jax.estimators import as_estimator
 from pg_jax.estimators.application import require_fit
@@ -63,9 +70,13 @@ class PolicyGradient(Algorithm):
     def init(self, key: Array, env: Env) -> State:
         key, policy_key, critic_key = jax.random.split(key, 3)
         obs = env.blank_obs()
-        policy = self._optimizer().init(self._policy_network(env).init(policy_key, obs))
+        drawn = self._policy_network(env).init(policy_key, obs)
+        policy = first_learner(self._optimizer(), self._coordinates(env, drawn), drawn)
         network = self.critic_network(env, policy.params)
-        critic = None if network is None else self._critic_optimizer().init(network.init(critic_key, obs))
+        critic = None
+        if network is not None:
+            drawn = network.init(critic_key, obs)
+            critic = first_learner(self._critic_optimizer(), parameters_only(network, drawn), drawn)
         scale = ReturnScale(no_moments(jnp.float32(0)), jnp.zeros(self.num_envs, jnp.float32))
         ring = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.lag, *x.shape)), policy.params)
         memory = Memory(
@@ -81,23 +92,30 @@ class PolicyGradient(Algorithm):
 
         gives_gradient = returns_gradient(self.estimator)
         credit = Credit() if gives_gradient else credit_of(self.estimator, batch)
-        learners = {"policy": Learner(params, state.opt_state)}
+        trained = {"policy": self._coordinates(env, params)}
+        point, of_point = trained["policy"].point, trained["policy"].of_point(policy)
+        learners = {"policy": Learner(point, state.opt_state)}
         optimizers = {"policy": self._optimizer(progress)}
         target = None
         if network is not None:
-            learners["critic"], optimizers["critic"] = memory.critic, self._critic_optimizer(progress)
+            trained["critic"] = parameters_only(network, memory.critic.params)
+            learners["critic"] = Learner(trained["critic"].point, memory.critic.opt_state)
+            optimizers["critic"] = self._critic_optimizer(progress)
             target = self._critic_target(batch) if credit.value_target is None else credit.value_target
         problem = Problem(
             samples=Samples(batch.obs, batch.action, batch.log_prob, batch.step_weight, credit, target),
             valid=None if self.collector.resets else batch.valid,
             divisor=self.collector.loss_divisor,
-            policy=policy,
+            policy=of_point,
             entropy_bonus=self.entropy_bonus,
-            critic_loss=functools.partial(self._critic_loss, network),
+            critic_loss=lambda point, sample: self._critic_loss(
+                network, trained["critic"].variables(point), sample
+            ),
             optimizers=optimizers,
-            estimate=batch_gradient(self.estimator, batch, policy, params) if gives_gradient else None,
+            estimate=batch_gradient(self.estimator, batch, of_point, point) if gives_gradient else None,
         )
         learners, update_metrics = self.update.apply(problem, learners, update_key)
+        learners = {k: Learner(trained[k].variables(moved), opt) for k, (moved, opt) in learners.items()}
 
         past = memory.past and (put(memory.past[0], params, memory.past[1]), (memory.past[1] + 1) % self.lag)
         params, opt_state = learners["policy"]
@@ -207,6 +225,15 @@ class PolicyGradient(Algorithm):
         if env.num_actions is None:
             return GaussianPolicy(env.action_size, *shape, self.state_dependent_std)
         return SoftmaxPolicy(env.num_actions, *shape)
+
+    def _coordinates(self, env: Env, params: Any) -> Coordinates:
+        if self.policy is not None or env.num_actions:
+            return parameters_only(self._policy_network(env), params)
+        low, high = env.action_bounds()
+        if self.squash == "tanh":
+            is_squashed = can_squash(low, high)
+            low, high = jnp.where(is_squashed, -1, low), jnp.where(is_squashed, 1, high)
+        return in_action_units(params, *first_normal(low, high))
 
     def _critic_optimizer(self, progress: Array | float = 0.0) -> Optimizer:
         own, rate = self.critic.optimizer, self.critic.learning_rate

@@ -79,7 +79,7 @@ class Minibatched(Update):
 class Clipped(Minibatched):
     """PPO's update: the probability ratio earns nothing past `1 +- clip`."""
 
-    clip: Any = real(0.2)
+    clip: Any = real(0.2, finite=False)
 
     def apply(self, problem: Problem, learners: Learners, key: Array) -> tuple[Learners, Metrics]:
         learners, norms = descend(problem, learners, key, self.epochs, self.minibatches, self.clip)

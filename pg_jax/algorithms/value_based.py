@@ -10,6 +10,7 @@ from pg_jax._util.checks import InputError
 from pg_jax._util.settings import real, switch, whole
 from pg_jax._util.trees import flatten_steps, put, take, where
 from pg_jax.algorithms.base import Algorithm, Mean, Metrics, State, advanced
+from pg_jax.algorithms.coordinates import first_learner, parameters_only
 from pg_jax.algorithms.normalizers import RunningMoments, normalized_obs
 from pg_jax.algorithms.optimizers import Learner
 from pg_jax.collect.assembly import has_no_future
@@ -39,6 +40,15 @@ class Replay(NamedTuple):
     since_sync: Array
 
 
+class EpsilonGreedy(Categorical):
+    """Its mode is the best action by `q_values` [..., A], even where epsilon makes all equally likely."""
+
+    q_values: Array
+
+    def mode(self) -> Array:
+        return Categorical(self.q_values).mode()
+
+
 class QLearning(Algorithm):
     """Learns Q from each fresh rollout, and acts epsilon-greedily.
 
@@ -50,7 +60,8 @@ class QLearning(Algorithm):
 
     def init(self, key: Array, env: Env) -> State:
         key, network_key = jax.random.split(key)
-        learner = self._optimizer().init(self._network(env).init(network_key, env.blank_obs()))
+        drawn = self._network(env).init(network_key, env.blank_obs())
+        learner = first_learner(self._optimizer(), parameters_only(self._network(env), drawn), drawn)
         return self._first_state(key, env, *learner, None)
 
     def step(self, state: State, env: Env, progress: Array | float = 0.0) -> tuple[State, Metrics]:
@@ -73,7 +84,7 @@ class QLearning(Algorithm):
             best = jnp.arange(len(q_values)) == jnp.argmax(q_values)
             logits = jnp.log(self.epsilon * allowed / jnp.sum(allowed) + (1 - self.epsilon) * best)
             # A diverged network must show as one, and not act as if action 0 were best.
-            return Categorical(jnp.where(jnp.isnan(q_values), jnp.nan, logits))
+            return EpsilonGreedy(jnp.where(jnp.isnan(q_values), jnp.nan, logits), q_values)
 
         return epsilon_greedy
 
@@ -126,9 +137,13 @@ class QLearning(Algorithm):
         def loss(params: Any) -> Array:
             return 0.5 * jnp.mean((of_action(q_values(params, batch.obs), batch.action) - target) ** 2)
 
-        value, gradient = jax.value_and_grad(loss)(learner.params)
-        learner, norm = self._optimizer(progress).descend(learner, gradient)
-        return learner, {"td_loss": value, "gradient_norm": norm}
+        trained = parameters_only(self._network(env), learner.params)
+        value, gradient = jax.value_and_grad(trained.of_point(loss))(trained.point)
+        moved, norm = self._optimizer(progress).descend(Learner(trained.point, learner.opt_state), gradient)
+        return Learner(trained.variables(moved.params), moved.opt_state), {
+            "td_loss": value,
+            "gradient_norm": norm,
+        }
 
 
 class DQN(QLearning):

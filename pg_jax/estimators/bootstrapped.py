@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 
 from pg_jax._util import checks
+from pg_jax._util.settings import Ceiling, Count, Fraction
 from pg_jax.batch import Batch, Weights, backward_sum, next_row
 from pg_jax.estimators.declaration import declare
 from pg_jax.surrogate import Credit
@@ -27,7 +28,7 @@ def td(batch: Batch) -> Weights:
 
 
 @declare("`sum_{l<n} gamma^l delta_{t+l}`", exact_critic=True)
-def n_step(batch: Batch, *, n: int = 3) -> Weights:
+def n_step(batch: Batch, *, n: Count = 3) -> Weights:
     """The n-step return less V(s_t): weights [T, B]."""
     total = batch.td_error
     for _ in range(min(checks.count("n", n), len(total)) - 1):
@@ -36,7 +37,7 @@ def n_step(batch: Batch, *, n: int = 3) -> Weights:
 
 
 @declare("`sum_l (gamma lam)^l delta_{t+l}`", exact_critic=True, unless=(("lam", 1.0),))
-def gae(batch: Batch, *, lam: float = 0.95) -> Weights:
+def gae(batch: Batch, *, lam: Fraction = 0.95) -> Weights:
     """Generalised advantage estimation (Schulman et al., 2016): weights [T, B]."""
     return batch.step_weight * backward_sum(batch.td_error, lam * batch.discount * batch.continues)
 
@@ -53,7 +54,7 @@ def all_action(batch: Batch) -> Credit:
     unless=(("lam", 1.0),),
     note="Off-policy it is biased even unclipped: it does not correct which states are visited.",
 )
-def vtrace(batch: Batch, *, lam: float = 1.0, rho_clip: float = 1.0, c_clip: float = 1.0) -> Credit:
+def vtrace(batch: Batch, *, lam: Fraction = 1.0, rho_clip: Ceiling = 1.0, c_clip: Ceiling = 1.0) -> Credit:
     """V-trace (Espeholt et al., 2018): `weights` and the critic's `value_target`, both [T, B]."""
     ratio = jnp.exp(batch.log_prob - batch.behaviour_log_prob)
     rho = jnp.minimum(ratio, rho_clip)

@@ -99,7 +99,7 @@ def train(
         probes=probes,
         save_policies=out is not None,
     )
-    period = checks.number("checkpoint_seconds", checkpoint_seconds, 0)
+    period = checks.number("checkpoint_seconds", checkpoint_seconds, 0, finite=False)
     if callback is not None and not callable(callback):
         raise InputError(f"callback must be a function of one point's metrics, not {callback!r}.")
     table, placement = Table(experiment.layout, experiment.read_seeds([seed])), place_one()

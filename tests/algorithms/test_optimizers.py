@@ -6,6 +6,7 @@ import pytest
 
 import pg_jax as pg
 from pg_jax.algorithms.optimizers import Optimizer
+from tests.probe_envs import Scripted
 
 
 @pytest.mark.parametrize("second", [4.0, 4j])
@@ -23,3 +24,13 @@ def test_bfloat16_parameters_train_and_keep_their_type():
     run = pg.train(pg.a2c(policy=policy, hidden=()), "CartPole-v1", steps=512)
     (table,) = jax.tree.leaves(run.params)
     assert table.dtype == jnp.bfloat16 and jnp.all(table != 0)
+
+
+def test_an_optimiser_that_is_an_object_is_taken():
+    env = Scripted(3, lambda state, action: action)
+    algorithm = pg.a2c(optimizer=optax.MultiSteps(optax.sgd(0.1), 3), hidden=(), num_envs=4, num_steps=4)
+    biases = [
+        pg.train(algorithm, env, steps=16 * updates).params["params"]["MLP_0"]["Linear_0"]["bias"]
+        for updates in (2, 3)
+    ]
+    assert not biases[0].any() and biases[1].all()

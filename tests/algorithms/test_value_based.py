@@ -44,3 +44,15 @@ def test_double_q_picks_with_one_network_and_values_with_the_other(double_q, fol
     state = state.replace(memory=state.memory._replace(target_params=jnp.array([10.0, 20.0])))
     state, _ = jit(lambda state: algorithm.step(state, CLOCK))(state)
     np.testing.assert_array_equal(state.agent.params, [1 + 0.5 * following, 0])
+
+
+@pytest.mark.parametrize("epsilon", [1.0, 1 - 1e-9, 0.0])
+def test_the_greedy_action_is_the_best_whatever_epsilon(epsilon):
+    table = pg.Network(lambda q_values, obs: q_values, lambda key, obs: jnp.array([0.0, 1.0]))
+    algorithm, env = (
+        pg.q_learning(epsilon=epsilon, policy=table),
+        pg.make_env(Scripted(3, lambda state, a: a)),
+    )
+    agent = algorithm.init(jax.random.key(0), env).agent
+    assert algorithm.act(agent, env, jnp.zeros(1)) == 1
+    assert algorithm.actor(agent, env)(jnp.zeros(1)).certain().probs.tolist() == [0, 1]
