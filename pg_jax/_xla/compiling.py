@@ -1,4 +1,4 @@
-"""The options that every program of pg_jax is compiled with. They belong to the program, not the process."""
+"""How pg_jax compiles. Options belong to the program, not the process, and only a CPU gets any."""
 
 import functools
 from collections.abc import Callable
@@ -7,31 +7,78 @@ from typing import Any
 import jax
 from jax.extend.core import find_top_trace
 
-COMPILER_OPTIONS: dict[str, Any] = {
-    # Matrix products go to XLA's CPU library one at a time. Fused with their neighbours, as is the default
-    # in jax 0.10 and 0.11, a product with a constant matrix reads stray memory: tests/test_compiling.py.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+from pg_jax._xla.rewriting import for_cpu, guarded
+
+# Matrix products go to XLA's CPU library one at a time. It does what `guarded` does, at no cost in tracing.
+_UNFUSED = "xla_cpu_experimental_ynn_fusion_type"
+_CPU_OPTIONS: dict[str, Any] = {
+    _UNFUSED: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
 }
+# At full optimisation the loop's hundreds of small kernels take longer to compile, and gain little.
+_LOOP_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
+_ONE_CORE_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 with jax.core.eval_context():
     _UNTRACED = find_top_trace(())
 
 
-def cpu_loop_options(one_core: bool) -> dict[str, Any]:
-    """For the training loop on a CPU. With `one_core`, XLA does not split a kernel between threads."""
-    # At full optimisation its hundreds of small kernels take longer to compile, and gain little.
-    options = COMPILER_OPTIONS | {"xla_backend_optimization_level": 1}
-    return options | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if one_core else options
-
-
 def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
-    """`jax.jit` with `COMPILER_OPTIONS`. Inside another transformation, JAX takes only the outermost."""
-    outermost = jax.jit(function, compiler_options=COMPILER_OPTIONS, **settings)
-    nested = jax.jit(function, **settings)
+    """`jax.jit`, with results that are right whether or not a caller's transformation is around it.
+
+    JAX takes options only from the outermost `jit`, so anywhere else the function is `guarded`.
+    """
+    anywhere = jax.jit(guarded(function), **settings)
+
+    @functools.cache
+    def outermost(platform: str) -> Callable[..., Any]:
+        options = _known(_CPU_OPTIONS) if platform == "cpu" else {}
+        return jax.jit(function, compiler_options=options, **settings) if _UNFUSED in options else anywhere
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (outermost if find_top_trace(()) is _UNTRACED else nested)(*args, **kwargs)
+        is_outermost = find_top_trace(()) is _UNTRACED
+        return (outermost(default_device().platform) if is_outermost else anywhere)(*args, **kwargs)
 
     return call
+
+
+def for_loop(
+    function: Callable[..., Any], platform: str, one_core: bool
+) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """A program of the training loop, in the form and with the options that suit `platform`.
+
+    With `one_core`, XLA does not split a kernel between threads.
+    """
+    if platform != "cpu":
+        return function, {}
+    options = _known(_CPU_OPTIONS | _LOOP_OPTIONS | (_ONE_CORE_OPTIONS if one_core else {}))
+    return for_cpu(function) if _UNFUSED in options else guarded(for_cpu(function)), options
+
+
+def default_device() -> Any:
+    """The caller's `jax.default_device`, or else this host's first."""
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
+def _known(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if _is_known(name, value)}
+
+
+@functools.cache
+def _is_known(name: str, value: Any) -> bool:
+    """XLA refuses to compile with an option, or a value, that it has dropped."""
+    from jax._src.lib import xla_client
+
+    options = xla_client.CompileOptions()
+    options.env_option_overrides = [(name, value)]
+    backend = jax.local_devices(backend="cpu")[0]
+    try:
+        backend.client.compile_and_load(_EMPTY, xla_client.DeviceList((backend,)), options)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+_EMPTY = "func.func @main() { return }"

@@ -31,6 +31,12 @@ def faster_form(equation: Equation) -> Form | None:
     return rule(equation) if rule and equation.outvars[0].aval.size else None
 
 
+def unfused_form(equation: Equation) -> Form | None:
+    """The same for a matrix product, whose result is then stored before anything reads it."""
+    is_product = equation.primitive.name == "dot_general" and equation.outvars[0].aval.size
+    return _once(equation) if is_product else None
+
+
 def _stored(x: Array) -> Array:
     """`x`, worked out once and written in row order. XLA may otherwise fold it into all that read it.
 
@@ -98,8 +104,7 @@ def _column_sums(equation: Equation) -> Form | None:
 
 
 def _once(equation: Equation) -> Form:
-    """XLA takes a sine for cheap and repeats it in every kernel that needs it, but it is a library call."""
-    return lambda x: _stored(equation.primitive.bind(x, **equation.params))
+    return lambda *operands: _stored(equation.primitive.bind(*operands, **equation.params))
 
 
 def _outcome(equation: Equation) -> Form | None:
@@ -147,6 +152,7 @@ _RULES: dict[str, Callable[[Equation], Form | None]] = {
     "dot_general": _product,
     "reduce_sum": _column_sums,
     "name": _outcome,
+    # XLA takes a sine for cheap and repeats it in every kernel that needs it, but it is a library call.
     "sin": _once,
     "cos": _once,
     "random_bits": _random,

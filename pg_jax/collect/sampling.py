@@ -9,11 +9,15 @@ from jax import Array
 from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float32
-from pg_jax._xla.compiling import jit
+from pg_jax._xla.compiling import default_device, jit
+from pg_jax._xla.jaxprs import size_in_bytes
+from pg_jax._xla.tracing import fingerprint, keyed_on, same_code
 from pg_jax.batch import Batch
 from pg_jax.collect.assembly import TIME_LIMITS, to_batch
 from pg_jax.collect.collectors import collector_for
 from pg_jax.envs import Env, make_env
+from pg_jax.fingerprints import code_of, env_code, is_built_in
+from pg_jax.limits import check_horizon, check_memory
 from pg_jax.policy import as_function
 from pg_jax.types import Collector, CriticFunction, Policy
 
@@ -42,17 +46,26 @@ def sample_batch(
         # Importing gymnax and making an environment give arrays that outlast the caller's trace.
         with jax.ensure_compile_time_eval():
             env = make_env(env)
-        return _sample(
-            env,
-            params,
-            _read_key(key, seed),
-            gamma if isinstance(gamma, jax.core.Tracer) else checks.number("gamma", gamma, 0, 1),
-            policy=as_function(policy),
-            critic=critic,
-            collector=collector_for(checks.count("num_envs", num_envs), rows),
-            discount_steps=checks.flag("discount_steps", discount_steps),
-            bootstrap=checks.choice("time_limit", time_limit, TIME_LIMITS) == "bootstrap",
-        )
+        policy, collector = as_function(policy), collector_for(checks.count("num_envs", num_envs), rows)
+        check_horizon(None if collector.resets else env.horizon)
+        with same_code():
+            codes = [env_code(env)]
+            if not is_built_in((policy, critic)):
+                obs = fingerprint(Env.blank_obs, env).shapes
+                codes += [code_of(policy, params, obs), code_of(critic, obs)]
+        key = _read_key(key, seed)
+        with keyed_on(*codes):
+            return _sample(
+                env,
+                params,
+                key,
+                gamma if isinstance(gamma, jax.core.Tracer) else checks.number("gamma", gamma, 0, 1),
+                policy=policy,
+                critic=critic,
+                collector=collector,
+                discount_steps=checks.flag("discount_steps", discount_steps),
+                bootstrap=checks.choice("time_limit", time_limit, TIME_LIMITS) == "bootstrap",
+            )
 
 
 def _read_key(key: Any, seed: Any) -> Array:
@@ -84,6 +97,9 @@ def _sample(
     start_key, rollout_key, key = jax.random.split(key, 3)
     act = functools.partial(policy, params)
     _, trajectory = collector.draw(act, env, collector.start(env, start_key), rollout_key)
-    return to_batch(
+    batch = to_batch(
         trajectory, act, critic, gamma=gamma, key=key, discount_steps=discount_steps, bootstrap=bootstrap
     )
+    needed = sum(map(size_in_bytes, jax.tree.leaves(jax.eval_shape(lambda: batch))))
+    check_memory("This batch", needed, default_device(), "Lower num_envs or num_steps.")
+    return batch

@@ -9,6 +9,7 @@ import optax
 from pg_jax._util.checks import InputError, count, number
 from pg_jax._util.precision import float64, widen
 from pg_jax._xla.compiling import jit
+from pg_jax._xla.tracing import keyed_on, new_key, same_code
 from pg_jax.exact.curvature import natural_gradient
 from pg_jax.exact.evaluation import gradient, objective
 from pg_jax.exact.models.lqg import LQG
@@ -23,6 +24,7 @@ class Ascent(NamedTuple):
     objective: np.ndarray
 
 
+@same_code()
 def ascend(
     mdp: TabularMDP | LQG,
     policy: Any,
@@ -63,8 +65,10 @@ def ascend(
     params = widen(params)
     curve = [objective(mdp, policy, params, gamma=gamma)]
     with float64():
-        state = optimizer.init(params)
+        state, key = optimizer.init(params), new_key()
         for _ in range(updates):
-            params, state = update(params, state, direction(mdp, policy, params, gamma=gamma))
+            uphill = direction(mdp, policy, params, gamma=gamma)
+            with keyed_on(key):
+                params, state = update(params, state, uphill)
             curve.append(objective(mdp, policy, params, gamma=gamma))
     return Ascent(widen(params), np.array(curve))

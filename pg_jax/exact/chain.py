@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from pg_jax._util.checks import InputError
 from pg_jax.exact.models import tables
 from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.solving import TOO_RARE, Resolvent
+from pg_jax.limits import MOST_HORIZON, check_horizon
 
 _UNDERFLOW = 1e-300
 _LONGEST_MEAN_EPISODE = 1e12
@@ -35,6 +36,14 @@ class Chain:
         self._restrict(probs, ~mdp.terminal)
         if gamma == 1:
             self.require_ending("gamma = 1")
+        if (self.horizon or 0) > MOST_HORIZON and not self._fades():
+            check_horizon(self.horizon)
+
+    def _fades(self) -> bool:
+        """Whether discounting or endings leave nothing to add up, well before the longest horizon."""
+        if self.gamma**MOST_HORIZON < _UNDERFLOW:
+            return True
+        return bool(reached(sparse.csr_array(self.matrix > 0).T, ~self.live).all())
 
     def _restrict(self, probs: np.ndarray, live: np.ndarray) -> None:
         self.live, self.probs = live, np.where(live[:, None], probs, 0)
@@ -84,7 +93,7 @@ class Chain:
         if self.horizon is None:
             return np.where(self.live, self.solve(self.reward, self.gamma), 0)
         values = self.tail
-        for _ in range(self.horizon - time):
+        for _ in steps_within(self.horizon - time):
             values, later = self.backup(values), values
             if np.array_equal(values, later):
                 break
@@ -101,10 +110,12 @@ class Chain:
     def visits_by_time(self, rate: float, first: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """`rate^t P(s_t = s)` [S] over live states for t = 0, 1, ..., until the horizon or all are 0."""
         visits = self.live * (self.mdp.initial if first is None else first)
-        forward, time = self.matrix.T, 0
-        while time != self.horizon and visits.max() > _UNDERFLOW:
+        forward = self.matrix.T
+        for _ in count() if self.horizon is None else steps_within(self.horizon):
+            if not visits.max() > _UNDERFLOW:
+                return
             yield visits
-            visits, time = rate * (forward @ visits) * self.live, time + 1
+            visits = rate * (forward @ visits) * self.live
 
     def visits(self, rate: float) -> np.ndarray:
         """`sum_t rate^t P(s_t = s)` [S] over live states."""
@@ -136,6 +147,12 @@ class Chain:
         # Measured from the likeliest action, so that a nearly certain policy loses no digits.
         weighted = weighted - np.take_along_axis(weighted, self.probs.argmax(axis=1)[:, None], axis=1)
         return self.probs * (weighted - np.vecdot(self.probs, weighted)[:, None])
+
+
+def steps_within(horizon: int) -> Iterator[int]:
+    """`range(horizon)` for a loop that may stop early. One that goes on past the limit is refused."""
+    yield from range(min(horizon, MOST_HORIZON))
+    check_horizon(horizon)
 
 
 def mix(mdp: TabularMDP, probs: np.ndarray) -> Any:

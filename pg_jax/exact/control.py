@@ -4,8 +4,9 @@ import numpy as np
 from scipy import sparse
 
 from pg_jax._util.checks import InputError, number
-from pg_jax.exact.chain import Chain, mix, steps_from, time_table
+from pg_jax.exact.chain import Chain, mix, steps_from, steps_within, time_table
 from pg_jax.exact.models.mdp import TabularMDP, require_table
+from pg_jax.limits import MOST_HORIZON
 
 _SWEEPS = 50  # of value iteration between two solves, to carry news of a distant reward
 
@@ -25,8 +26,11 @@ def optimal_values(mdp: TabularMDP, *, gamma: float, by_time: bool = False) -> n
         return table
     if mdp.horizon is None:
         return _policy_iteration(mdp, gamma)
+    if mdp.horizon > MOST_HORIZON:
+        # It refuses at once where some episodes would last that long whatever the policy.
+        Chain(mdp, np.full(mdp.mean_reward.shape, 1 / mdp.num_actions), gamma)
     values = np.zeros(mdp.num_states)
-    for _ in range(mdp.horizon):
+    for _ in steps_within(mdp.horizon):
         values, later = mdp.q_values(values, gamma).max(axis=1), values
         if np.array_equal(values, later):
             break

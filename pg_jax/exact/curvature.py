@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from pg_jax._util.checks import number
 from pg_jax._util.precision import float64
 from pg_jax._xla.compiling import jit
+from pg_jax._xla.tracing import keyed_on
 from pg_jax.exact.chain import Chain
 from pg_jax.exact.differentiable import Objective
 from pg_jax.exact.evaluation import normalizer
@@ -37,9 +38,12 @@ def hessian(
     with float64():
         if isinstance(mdp, LQG):
             objective: Any = mdp.closed_form(policy, params, gamma, tail)
+            code = objective.code
         else:
-            objective = Objective.of(StatePolicy(mdp, policy, params), gamma, tail)
-        return normalizer(gamma, normalized) * np.asarray(_hessian(objective, parameters.tree))
+            at_states = StatePolicy(mdp, policy, params)
+            objective, code = Objective.of(at_states, gamma, tail), at_states.code
+        with keyed_on(code):
+            return normalizer(gamma, normalized) * np.asarray(_hessian(objective, parameters.tree))
 
 
 def fisher(

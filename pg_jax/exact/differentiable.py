@@ -13,6 +13,7 @@ from pg_jax._util.precision import widen
 from pg_jax.exact.chain import Chain, read_tail
 from pg_jax.exact.models import tables
 from pg_jax.exact.policies import StatePolicy, all_logits
+from pg_jax.limits import check_horizon
 from pg_jax.types import Policy
 
 
@@ -50,6 +51,7 @@ class Objective(struct.PyTreeNode):
         return cls(policy.function, mdp.horizon, gamma, widen(mdp.observation), *map(np.array, arrays))
 
     def __call__(self, params: Any) -> Array:
+        check_horizon(self.horizon)
         live = self.live[:, None]
         logits = all_logits(self.policy, self.reward.shape[1], params, self.observation)
         probs = jax.nn.softmax(jnp.where(live, logits, 0)) * live

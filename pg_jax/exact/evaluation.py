@@ -6,11 +6,13 @@ import jax
 import numpy as np
 
 from pg_jax._util.checks import number
+from pg_jax._xla.tracing import keyed_on
 from pg_jax.exact.chain import Chain, time_table
 from pg_jax.exact.differentiable import Objective
 from pg_jax.exact.models.lqg import LQG
 from pg_jax.exact.models.mdp import TabularMDP
-from pg_jax.exact.policies import StatePolicy, derivative
+from pg_jax.exact.policies import StatePolicy, gradient_of
+from pg_jax.limits import check_horizon
 
 
 def objective(
@@ -37,7 +39,8 @@ def objective(
         return scale * mdp.objective(policy, params, gamma=gamma, tail=tail)
     at_states = StatePolicy(mdp, policy, params)
     if at_states.params.traced:
-        return scale * Objective.of(at_states, gamma, tail)(at_states.params.tree)
+        with keyed_on(at_states.code):
+            return scale * Objective.of(at_states, gamma, tail)(at_states.params.tree)
     return scale * (mdp.initial @ at_states.chain(gamma, tail).values())
 
 
@@ -59,8 +62,9 @@ def gradient(
         return jax.tree.map(lambda leaf: scale * leaf, mdp.gradient(policy, params, gamma=gamma, tail=tail))
     at_states = StatePolicy(mdp, policy, params)
     if at_states.params.traced:
-        traced = Objective.of(at_states, gamma, tail)
-        return derivative(lambda point: scale * traced(point), at_states.params.tree)
+        with keyed_on(at_states.code):
+            uphill = gradient_of(Objective.of(at_states, gamma, tail), at_states.params.tree)
+        return jax.tree.map(lambda leaf: scale * leaf, uphill)
     chain = at_states.chain(gamma, tail)
     return at_states.pull_back(scale * chain.logit_gradient(chain.gamma))
 
@@ -116,6 +120,7 @@ def _time_after_ending(chain: Chain, visits: np.ndarray) -> np.ndarray:
     if mdp.horizon is None:
         number("With count_terminal=True and no horizon, gamma", gamma, 0, np.nextafter(1, 0))
         return (mdp.initial + gamma * (chain.matrix.T @ visits)) / (1 - gamma)
+    check_horizon(mdp.horizon)
     total, present = np.zeros(mdp.num_states), mdp.initial
     for _ in range(mdp.horizon):
         total, present = total + present, gamma * (chain.matrix.T @ present + present * mdp.terminal)

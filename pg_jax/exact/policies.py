@@ -12,10 +12,12 @@ from scipy.special import softmax
 from pg_jax._util.checks import InputError, number
 from pg_jax._util.precision import float64, widen
 from pg_jax._xla.compiling import jit
+from pg_jax._xla.tracing import keyed_on
 from pg_jax.distributions import Categorical, require_known_law
 from pg_jax.exact.chain import Chain
 from pg_jax.exact.models import tables
 from pg_jax.exact.models.mdp import TabularMDP, require_table
+from pg_jax.fingerprints import code_of
 from pg_jax.policy import as_function
 
 MAX_SCORES = 2**26  # states x actions x parameters
@@ -48,11 +50,16 @@ class Parameters:
 
 
 class StatePolicy:
-    """`policy` with `params` on the states of `mdp`, evaluated a chunk of states at a time."""
+    """`policy` with `params` on the states of `mdp`, evaluated a chunk of states at a time.
+
+    `code` is the policy's fingerprint. Any other compiled program that holds the policy is `keyed_on` it.
+    """
 
     def __init__(self, mdp: TabularMDP, policy: Any, params: Any) -> None:
         require_table(mdp)
         self.mdp, self.function, self.params = mdp, as_function(policy), Parameters(params)
+        with float64():
+            self.code = code_of(self.function, self.params.tree, widen(mdp.observe_states(0)))
 
     def chain(self, gamma: float, tail: Any = None) -> Chain:
         """The Markov chain under this policy."""
@@ -74,7 +81,7 @@ class StatePolicy:
         """`sum_{s,a} cotangent[s, a] * grad logits[s, a]`, a pytree like the parameters."""
         self.params.require_floats()
         total = None
-        with float64():
+        with float64(), keyed_on(self.code):
             for states, fresh, obs in self._chunks():
                 part = widen(_pull_back(*self._arguments(obs), cotangent[states] * fresh[:, None]))
                 total = part if total is None else jax.tree.map(np.add, total, part)
@@ -99,7 +106,7 @@ class StatePolicy:
         return self.function, self.mdp.num_actions, self.params.tree, obs
 
     def _at_all_states(self, evaluate: Callable[..., Array]) -> np.ndarray:
-        with float64():
+        with float64(), keyed_on(self.code):
             parts = [np.asarray(evaluate(*self._arguments(obs)))[fresh] for _, fresh, obs in self._chunks()]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 

@@ -15,6 +15,8 @@ from scipy import sparse
 from pg_jax._util.checks import InputError, count, number
 from pg_jax._util.precision import float64, widen
 from pg_jax._util.trees import flatten
+from pg_jax._xla.compiling import jit
+from pg_jax._xla.tracing import keyed_on, new_key, same_code
 from pg_jax.exact import evaluation
 from pg_jax.exact.chain import Chain, reached
 from pg_jax.exact.differentiable import Objective
@@ -28,7 +30,7 @@ _NEGLIGIBLE = 1e-18  # discounted mass at which an endless sum stops
 def autodiff(mdp: TabularMDP, policy: Any, params: Any, *, gamma: float) -> Any:
     """Line 1: `J = E sum_t gamma^t r_t`, differentiated by JAX through the dynamics."""
     at_states = StatePolicy(mdp, policy, params)
-    with float64():
+    with float64(), keyed_on(at_states.code):
         return widen(gradient_of(Objective.of(at_states, gamma), at_states.params.tree))
 
 
@@ -139,6 +141,7 @@ def undiscounted_steps(mdp: TabularMDP, policy: Any, params: Any, *, gamma: floa
     return at_states.pull_back(chain.logit_gradient(1.0))
 
 
+@same_code()
 def asymmetry(
     field: Callable[..., Any], mdp: TabularMDP, policy: Any, params: Any, *, gamma: float
 ) -> np.ndarray:
@@ -170,10 +173,12 @@ def attached_baseline(
     chain = at_states.chain(gamma)
     entropy = -np.vecdot(chain.probs, np.log(np.where(chain.probs > 0, chain.probs, 1)))
     weights, obs = chain.visits(chain.gamma) * entropy, widen(mdp.observation)
-    with float64():
-        leak = derivative(
-            lambda point: jax.vmap(partial(baseline, point))(obs).ravel() @ weights, at_states.params.tree
-        )
+
+    def total(point: Any) -> Any:
+        return jax.vmap(partial(baseline, point))(obs).ravel() @ weights
+
+    with float64(), keyed_on(new_key()):
+        leak = jit(partial(derivative, total))(at_states.params.tree)
     return jax.tree.map(np.add, evaluation.gradient(mdp, policy, params, gamma=gamma), widen(leak))
 
 

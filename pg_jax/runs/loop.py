@@ -18,9 +18,8 @@ from jax import Array
 from pg_jax._util.keys import EVALUATION, PROBING, key_of
 from pg_jax._util.precision import float32
 from pg_jax._util.trees import where
-from pg_jax._xla.compiling import COMPILER_OPTIONS, cpu_loop_options
+from pg_jax._xla.compiling import for_loop
 from pg_jax._xla.jaxprs import made_bytes, size_in_bytes
-from pg_jax._xla.rewriting import for_cpu
 from pg_jax.algorithms.base import State
 from pg_jax.runs.groups import Group, Structure
 from pg_jax.runs.placement import Placement, cores, spec
@@ -139,8 +138,7 @@ class Batching:
         stacked = (list(self.stacked), *(each for _, each in rest))
         if self.lead:
             function = jax.vmap(function, jax.tree.map(lambda each: 0 if each else None, stacked))
-        if is_cpu := self.placement.platform == "cpu":
-            function = for_cpu(function)
+        function, options = for_loop(function, self.placement.platform, self.one_core)
         if mesh := self.placement.mesh:
             # Each device then runs its own loops, and needs no word from the others on when to stop.
             specs = jax.tree.map(spec, stacked)
@@ -155,7 +153,6 @@ class Batching:
             )
 
         jitted = jax.jit(function, donate_argnums=donate, out_shardings=self.placement.sharding(True))
-        options = cpu_loop_options(self.one_core) if is_cpu else COMPILER_OPTIONS
         return Program(jitted.trace(*jax.tree.map(chunked, stacked, shapes)), options)
 
 

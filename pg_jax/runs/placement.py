@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from pg_jax._util.checks import InputError
+from pg_jax._xla.compiling import default_device
 
 RUNS = "runs"
 
@@ -60,8 +61,7 @@ def place(devices: Sequence[Any] | None) -> Placement:
 
 def place_one() -> Placement:
     """On the caller's `jax.default_device`, or else on this host's first."""
-    default = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return Placement((default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0],))
+    return Placement((default_device(),))
 
 
 def spec(stacked: bool) -> PartitionSpec:

@@ -19,12 +19,15 @@ from pg_jax._util.checks import InputError
 from pg_jax._util.keys import EVALUATION, key_of
 from pg_jax._util.precision import float32
 from pg_jax._xla.compiling import jit
+from pg_jax._xla.tracing import keyed_on, new_key
 from pg_jax.algorithms.base import Agent, Algorithm, all_settings, read_algorithm
 from pg_jax.algorithms.recipes import RECIPES
 from pg_jax.envs import Env, make_env
+from pg_jax.limits import check_horizon
 from pg_jax.storage import files
 from pg_jax.storage.folder import POLICY, chunk_files, read_manifest
 from pg_jax.storage.identity import describe, digest
+from pg_jax.storage.parts import acting_code, evaluation_code
 from pg_jax.storage.results import Layout, Values
 
 _IN_A_FOLDER = "policy.npz"
@@ -65,14 +68,17 @@ class TrainedPolicy:
             leads.add(given.shape[: max(given.ndim - like.ndim, 0)])
             if len(leads) > 1 or given.shape[max(given.ndim - like.ndim, 0) :] != like.shape:
                 raise self._misfit(jax.tree.map(np.shape, obs))
-        return _act(self.algorithm, self.agent, self.env, obs, key, leads.pop())
+        with keyed_on(acting_code(self.algorithm, self.env, self.agent)):
+            return _act(self.algorithm, self.agent, self.env, obs, key, leads.pop())
 
     @float32()
     def evaluate(self, episodes: int = 100, *, seed: int = 0, greedy: bool = True) -> float:
         """The mean undiscounted return of fresh episodes, with the likeliest actions or sampled ones."""
         number = np.uint32(checks.number("seed", checks.count("seed", seed, 0), 0, 2**32 - 1))
         episodes, greedy = checks.count("episodes", episodes), checks.flag("greedy", greedy)
-        return float(_evaluate(self.algorithm, self.agent, self.env, number, episodes, greedy))
+        check_horizon(self.env.horizon)
+        with keyed_on(evaluation_code(self.algorithm, self.env, self.agent, episodes, greedy)):
+            return float(_evaluate(self.algorithm, self.agent, self.env, number, episodes, greedy))
 
     def save(self, path: Any) -> Path:
         """Writes the policy to the file `path`, or to policy.npz if that is a folder. Returns the file."""
@@ -125,7 +131,8 @@ def load_policy(
     with float32():
         env = _rebuilt_env(stored, env)
         algorithm = _rebuilt_algorithm(stored, policy) if algorithm is None else read_algorithm(algorithm)
-        shapes = jax.eval_shape(lambda: algorithm.init(jax.random.key(0), env).agent)
+        with keyed_on(new_key()):
+            shapes = jax.eval_shape(lambda: algorithm.init(jax.random.key(0), env).agent)
         wanted = _named(shapes)
         if {k: x.shape for k, x in wanted.items()} != {k: x.shape[1:] for k, x in arrays.items()}:
             raise InputError(f"The parameters in {file} do not fit this network on {env.name}.")

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -107,6 +109,17 @@ def test_a_vast_horizon_costs_no_more_than_the_episodes_last():
     np.testing.assert_allclose(
         flat(vast), flat(pg.exact.gradient(mdp, network_policy, params, gamma=0.9)), atol=1e-13
     )
+
+
+def test_a_vast_horizon_that_episodes_would_reach_is_refused():
+    endless = pg.TabularMDP(transition=[[[1], [1]]], reward=[[0, 1]], initial=[1], horizon=10**9)
+    lqg = pg.LQG(horizon=10**9)
+    for at in ((endless, pg.table_policy, np.zeros((1, 2))), (lqg, lqg.policy, lqg.init_params())):
+        for call in (functools.partial(pg.exact.gradient, gamma=1), pg.sample_batch):
+            with pytest.raises(pg.InputError, match="past the limit of 1,000,000"):
+                call(*at)
+    with pytest.raises(pg.InputError, match="past the limit of 1,000,000"):
+        pg.exact.optimal_values(endless, gamma=1)
 
 
 def masked_policy(params, obs):

@@ -117,7 +117,7 @@ def test_bad_input_is_refused_before_anything_compiles(options, message, compile
     compiles.clear()
     with pytest.raises(pg.InputError, match=message):
         pg.train(**given)
-    assert "compile" not in compiles
+    assert compiles == []
     assert not (tmp_path / "run").exists()
 
 

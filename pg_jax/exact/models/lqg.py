@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax import Array
 from pg_jax._util.checks import InputError, count, number
 from pg_jax._util.precision import float64, widen
 from pg_jax._xla.compiling import jit
+from pg_jax._xla.tracing import keyed_on
 from pg_jax.distributions import Gaussian
 from pg_jax.exact.models import tables
 from pg_jax.exact.models.environment import (
@@ -23,6 +24,8 @@ from pg_jax.exact.models.environment import (
     to_jax,
 )
 from pg_jax.exact.policies import Parameters, gradient_of
+from pg_jax.fingerprints import code_of
+from pg_jax.limits import check_horizon
 from pg_jax.policy import as_function
 
 
@@ -121,15 +124,21 @@ class LQG(PlainEnvironment):
         leaves, structure = jax.tree.flatten(Parameters(params).tree)
         form = _read("tail", 0.0 if tail is None else tail, np.eye(self.state_size + 1))
         shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-        _require_affine(function, structure, shapes, self.control.shape)
-        return ClosedForm(self, function, number("gamma", gamma, 0, 1), form)
+        check_horizon(self.horizon)
+        code = code_of(function, jax.tree.unflatten(structure, shapes), np.zeros(self.state_size))
+        _require_affine(function, code, structure, shapes, self.control.shape)
+        # Copies, since JAX remembers a NumPy array's precision by identity.
+        system = _System(*(np.array(getattr(self, name), np.float64) for name in _System._fields))
+        return ClosedForm(system, self.horizon, function, code, number("gamma", gamma, 0, 1), form)
 
     def _evaluate(
         self, program: Callable[..., Any], policy: Any, params: Any, gamma: float, tail: Any
     ) -> Any:
         params = Parameters(params).tree
         with float64():
-            return widen(program(self.closed_form(policy, params, gamma, tail), params))
+            problem = self.closed_form(policy, params, gamma, tail)
+            with keyed_on(problem.code):
+                return widen(program(problem, params))
 
     def reset_env(self, key: Array, params: TimeLimit | None = None) -> tuple[Array, EpisodeState]:
         """`obs, state` at the start of an episode."""
@@ -158,11 +167,23 @@ class LQG(PlainEnvironment):
         return gymnax_environments().spaces.Box(-np.inf, np.inf, (self.state_size,))
 
 
-class ClosedForm(struct.PyTreeNode):
-    """J of an `LQG` as a function of the parameters."""
+class _System(NamedTuple):
+    dynamics: Any
+    control: Any
+    state_cost: Any
+    action_cost: Any
+    noise_std: Any
+    initial_mean: Any
+    initial_std: Any
 
-    lqg: LQG = struct.field(pytree_node=False)
+
+class ClosedForm(struct.PyTreeNode):
+    """J of an `LQG` as a function of the parameters. `code` is the policy's fingerprint."""
+
+    lqg: _System
+    horizon: int = struct.field(pytree_node=False)
     policy: Callable[..., Any] = struct.field(pytree_node=False)
+    code: str = struct.field(pytree_node=False)
     gamma: Any
     tail: Any
 
@@ -191,13 +212,14 @@ def _quadratic(form: Any, vector: Array) -> Array:
 @jit
 def _values(problem: ClosedForm, params: Any) -> QuadraticValues:
     lqg, policy, gamma, tail = problem.lqg, problem.policy, problem.gamma, problem.tail
-    size, origin = lqg.state_size, jnp.zeros(lqg.state_size)
+    size, num_actions = lqg.control.shape
+    origin = jnp.zeros(size)
     at_origin = policy(params, origin)
     gain = jax.jacfwd(lambda obs: policy(params, obs).mean)(origin)
     action_variance = jnp.exp(2 * at_origin.log_std)
     # (x, 1) -> (x, 1, mean action) -> (mean next x, 1)
     act = jnp.vstack([jnp.eye(size + 1), jnp.column_stack([gain, at_origin.mean])])
-    move = np.vstack([np.column_stack([lqg.dynamics, np.zeros(size), lqg.control]), np.eye(len(act))[size]])
+    move = jnp.vstack([jnp.column_stack([lqg.dynamics, np.zeros(size), lqg.control]), np.eye(len(act))[size]])
     reward = -jax.scipy.linalg.block_diag(lqg.state_cost, 0.0, lqg.action_cost)
 
     def backup(later: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
@@ -208,8 +230,8 @@ def _values(problem: ClosedForm, params: Any) -> QuadraticValues:
         )
         return form, (form, q_form)
 
-    _, (forms, q_forms) = jax.lax.scan(backup, tail, length=lqg.horizon, reverse=True)
-    last_q = jnp.pad(tail, (0, lqg.num_actions))
+    _, (forms, q_forms) = jax.lax.scan(backup, tail, length=problem.horizon, reverse=True)
+    last_q = jnp.pad(tail, (0, num_actions))
     return QuadraticValues(jnp.concatenate([forms, tail[None]]), jnp.concatenate([q_forms, last_q[None]]))
 
 
@@ -222,14 +244,14 @@ def _objective(problem: ClosedForm, params: Any) -> Array:
 
 @lru_cache(maxsize=64)
 def _require_affine(
-    policy: Callable[..., Any], structure: Any, shapes: tuple[Any, ...], sizes: tuple[int, int]
+    policy: Callable[..., Any], code: str, structure: Any, shapes: tuple[Any, ...], sizes: tuple[int, int]
 ) -> None:
     """Probe at generic parameters: a network that is affine only at 0 has another gradient."""
     rng = np.random.default_rng(0)
     params = structure.unflatten([rng.uniform(0.2, 0.7, leaf.shape).astype(leaf.dtype) for leaf in shapes])
     obs = rng.normal(size=(60 + 3 * sizes[0], sizes[0]))
     obs *= np.geomspace(0.1, 1e4, len(obs))[:, None]
-    with jax.ensure_compile_time_eval():
+    with jax.ensure_compile_time_eval(), keyed_on(code):
         found = widen(jax.vmap(partial(policy, params))(jnp.asarray(obs)))
     if type(found) is not Gaussian or found.mean.shape != (len(obs), sizes[1]):
         raise InputError(
