@@ -4,6 +4,7 @@ The two differ where some variables are not to be trained, and where a default p
 their own. The variables are what is stored, so acting with them needs nothing from here.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -40,8 +41,17 @@ def parameters_only(network: Any, variables: Any) -> Coordinates:
 def in_action_units(variables: Any, centre: Array, spread: Array) -> Coordinates:
     """The point is the `GaussianPolicy` of `(action - centre) / spread`, so learning rates need no units."""
     origin, unit = gaussian_units(variables, centre, spread)
-    point = jax.tree.map(lambda x, origin, unit: (x - origin) / unit, variables, origin, unit)
-    return Coordinates(point, lambda moved: jax.tree.map(lambda x, o, u: o + u * x, moved, origin, unit))
+
+    def converted(convert: Callable[..., Array], tree: Any) -> Any:
+        # Where nothing changes, nothing is rounded differently either.
+        def leaf(x: Array, origin: Any, unit: Any) -> Array:
+            is_same = (origin == 0) & (unit == 1)
+            return x if is_same is True else jnp.where(is_same, x, convert(x, origin, unit))
+
+        return jax.tree.map(leaf, tree, origin, unit)
+
+    point = converted(lambda x, origin, unit: (x - origin) / unit, variables)
+    return Coordinates(point, functools.partial(converted, lambda x, origin, unit: origin + unit * x))
 
 
 def first_learner(optimizer: Optimizer, coordinates: Coordinates, drawn: Any) -> Learner:

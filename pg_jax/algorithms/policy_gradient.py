@@ -88,12 +88,14 @@ class PolicyGradient(Algorithm):
         key, collect_key, update_key = jax.random.split(state.key, 3)
         params, memory = state.agent.params, state.memory
         policy, network = self.policy_function(env), self.critic_network(env, params)
+        trained = {"policy": self._coordinates(env, params)}
+        point, of_point = trained["policy"].point, trained["policy"].of_point(policy)
+        # The batch and the loss then hold the same forward pass, which the compiler shares.
+        state = state.replace(agent=state.agent._replace(params=trained["policy"].variables(point)))
         position, trajectory, scale, batch = self.collect(state, env, collect_key, network)
 
         gives_gradient = returns_gradient(self.estimator)
         credit = Credit() if gives_gradient else credit_of(self.estimator, batch)
-        trained = {"policy": self._coordinates(env, params)}
-        point, of_point = trained["policy"].point, trained["policy"].of_point(policy)
         learners = {"policy": Learner(point, state.opt_state)}
         optimizers = {"policy": self._optimizer(progress)}
         target = None
