@@ -23,6 +23,20 @@ def check_horizon(steps: int | None) -> None:
         )
 
 
+def check_parameters(count: int) -> None:
+    """For a policy or Q-network."""
+    if count > MOST_PARAMETERS:
+        raise InputError(
+            f"A network of {count:,} parameters is past the limit of {MOST_PARAMETERS:,}. Narrow `hidden`."
+        )
+
+
+def check_buffer(steps: int) -> None:
+    """For a replay buffer."""
+    if steps > MOST_BUFFER:
+        raise InputError(f"buffer_size={steps:,} is past the limit of {MOST_BUFFER:,} steps. Lower it.")
+
+
 def check_memory(what: str, needed: int, device: Any, way_out: str) -> None:
     """Refuses `needed` bytes that cannot fit on `device`."""
     available = memory_bytes(device)

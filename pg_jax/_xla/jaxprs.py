@@ -16,6 +16,11 @@ def inputs_read(function: Callable[..., Any], *arguments: Any) -> Callable[[Any]
     )
 
 
+def inputs_used(program: Any) -> list[bool]:
+    """A mask of the inputs that any output of a traced program reads."""
+    return list(dce_jaxpr(program.jaxpr, [True] * len(program.jaxpr.outvars))[1])
+
+
 def size_in_bytes(shape: Any) -> int:
     """Of an array, or of its shape and type."""
     return shape.size * shape.dtype.itemsize

@@ -47,6 +47,8 @@ class Compare:
     """Settings on top of the preset, such as gamma=0.9, hidden=64x64 or env.gravity=9."""
     out: Path = None
     """The results folder. By default a folder in ./runs."""
+    same_code: bool = False
+    """Resume where pg_jax cannot confirm that your code is unchanged, as after an upgrade."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -109,6 +111,10 @@ class Training:
     """How many points of the curves are logged."""
     out: Path = None
     """The results folder. By default a folder in ./runs. The same command again resumes."""
+    checkpoint_seconds: Count = "30"
+    """The most training that a kill can lose."""
+    same_code: bool = False
+    """Resume where pg_jax cannot confirm that your code is unchanged, as after an upgrade."""
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -76,6 +76,7 @@ def _compare(command: Compare) -> int:
     )
 
     options: dict[str, Any] = {"steps": steps, "seeds": seeds, "grid": {"estimator": by_label}}
+    options |= {"same_code": command.same_code}
     results, out = _into(
         command.out, f"compare-{env.name}", lambda out: pg.sweep(algorithm, env, out=out, **options)
     )
@@ -93,10 +94,9 @@ def _train(command: Train) -> int:
     options |= {"seed": command.seed}
     name = f"train-{algorithm.name}-{env.name}"
     run, out = _into(command.out, name, lambda out: pg.train(algorithm, env, out=out, **options))
-    end = run.curves.isel(step=-1)
-    scores = [f"{name} {float(end[name]):.4g}" for name in ("episode_return", "eval_return") if name in end]
+    scores = [f"{name} {score:.4g}" for name, score in run.final_scores.items()]
     print(f"{algorithm.name} on {env.name} after {run.steps:,} steps: {', '.join(scores)}")
-    if end["diverged"]:
+    if run.curves["diverged"]:
         print("The run diverged: its parameters are not finite.")
     print(f"Curves, policy and checkpoints: {out}")
     return 0
@@ -127,7 +127,8 @@ def _report(command: Report) -> int:
 
 def _training(command: Training) -> tuple[Any, Any, dict[str, Any]]:
     own = [[f"estimator={command.estimator}"]] if command.estimator else []
-    options = {name: getattr(command, name) for name in ("steps", "log_points", "eval_episodes")}
+    shared = ("steps", "log_points", "eval_episodes", "checkpoint_seconds", "same_code")
+    options = {name: getattr(command, name) for name in shared}
     return *_set_up(command.algorithm, command.env, own + command.set), options | {
         "eval_greedy": not command.eval_sampled
     }
@@ -147,7 +148,7 @@ def _set_up(name: str, env_text: str, given: list[list[str]], first_look: bool =
 def _into(out: str | None, name: str, write: Callable[[Path], Any]) -> tuple[Any, Path]:
     """`write` into `out`, or else into the first of runs/name, runs/name-2, ... that holds nothing else."""
     from pg_jax.storage.files import read_path
-    from pg_jax.storage.folder import Occupied
+    from pg_jax.storage.manifest import Occupied
 
     if out is not None:
         return write(read_path("--out", out)), read_path("--out", out)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from pg_jax._util.checks import InputError
 
-MISTAKE, FAULT, INTERRUPTED = 2, 70, 130
+MISTAKE, FAULT, INTERRUPTED, TERMINATED = 2, 70, 130, 143
+_RESUMES = "If it was training, the same command goes on from the last checkpoint."
 
 # The files that the command line named, as `reading.from_file` runs them.
 USER_FILES: set[Path] = set()
@@ -22,20 +23,22 @@ def explained(command: Callable[[], int]) -> int:
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             return command()
     except KeyboardInterrupt:
-        _say("interrupted. What was finished is kept, and the same command goes on from there.")
+        _say(f"interrupted. {_RESUMES}")
         return INTERRUPTED
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + 13
     except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and error.code == TERMINATED:
+            _say(f"terminated. {_RESUMES}")
+            return TERMINATED
         place = _place(error)
         if isinstance(error, InputError | OSError | MemoryError):
             _say("\n".join([f"error: {str(error) or 'out of memory'}", *_notes(error), *place]))
-        elif place or USER_FILES:
+        elif place:
             text = error.msg if isinstance(error, SyntaxError) else str(error).strip().partition("\n")[0]
-            where = place or [f"  while running code from {', '.join(sorted(map(str, USER_FILES)))}"]
-            _say("\n".join([f"error: {type(error).__name__}: {text}", *where]))
+            _say("\n".join([f"error: {type(error).__name__}: {text}", *place]))
         else:
             traceback.print_exc()
             return FAULT

@@ -1,6 +1,7 @@
 """Settings of the whole process. The library leaves these to its caller, which here is the command line."""
 
 import gc
+import os
 
 import platformdirs
 
@@ -41,6 +42,8 @@ def join_hosts(command: Sweep) -> bool:
         raise InputError("Several hosts need --out, a folder that all of them can write to.")
     # Hosts exchange no arrays, and the CPU's collectives would open a port on each.
     jax.config.update("jax_cpu_collectives_implementation", None)
+    # It would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)
     if command.coordinator:
         hosts, index = (
             checks.count("--hosts", command.hosts),
@@ -57,9 +60,16 @@ def join_hosts(command: Sweep) -> bool:
         )
     else:
         try:
-            jax.distributed.initialize()
+            jax.distributed.initialize(local_device_ids=_gpus_of_a_whole_node())
         except ValueError as error:
             raise InputError(
                 f"JAX found no cluster ({error}). Give --coordinator, --hosts and --host-index."
             ) from error
     return jax.process_index() == 0
+
+
+def _gpus_of_a_whole_node() -> list[int] | None:
+    """JAX gives a SLURM task one GPU, even where it is the only task on a node with eight."""
+    tasks, nodes, gpus = (os.environ.get(f"SLURM_{x}") for x in ("NTASKS", "STEP_NUM_NODES", "GPUS_ON_NODE"))
+    is_chosen = "JAX_LOCAL_DEVICE_IDS" in os.environ
+    return list(range(int(gpus))) if gpus and tasks and tasks == nodes and not is_chosen else None

@@ -3,28 +3,41 @@
 import collections
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import Configured
+from pg_jax._xla.tracing import is_confirmed, keyed_on, same_code
 from pg_jax.algorithms.base import Algorithm, read_algorithm
 from pg_jax.envs import Env, make_env
+from pg_jax.fingerprints import is_built_in
+from pg_jax.limits import check_buffer, check_horizon
 from pg_jax.runs.grids import MOST_RUNS, Grid, read_grid
 from pg_jax.runs.groups import Group, grouped, spelling
-from pg_jax.runs.loop import span
-from pg_jax.storage.identity import describe, digest
+from pg_jax.runs.loop import Loop, loop_of
+from pg_jax.storage.identity import WHOLE, describe, digest
+from pg_jax.storage.manifest import Identity
+from pg_jax.storage.parts import evaluation_code
 from pg_jax.storage.results import Layout
 
 LOG_POINTS = 50
+CHECKPOINT_SECONDS = 30
 
 _SEEDS = 2**32
 _MOST_UPDATES = 2**32 - 1
 _MOST_LOG_POINTS = 1_000_000
 # Runs times logging points. Each holds some 40 bytes of metrics.
 _MOST_LOGGED = 500_000_000
+
+
+class Traced(NamedTuple):
+    """A group's loop, and the fingerprint of each part of the user's in it, its evaluation and its probes."""
+
+    loop: Loop
+    codes: dict[str, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +54,25 @@ class Experiment:
     probes: Any
     save_policies: bool
 
-    def spans(self, group: Group) -> list[np.ndarray]:
-        """The argument of `advance` for each logging interval."""
-        unit = group.one()[0].steps_per_update() or 1
-        ends = [mark // unit for mark in self.marks]
-        return [span(start, stop, ends[-1]) for start, stop in zip([0, *ends], ends)]
+    @functools.cached_property
+    @same_code()
+    def traced(self) -> list[Traced]:
+        """For each group. Tracing finds most mistakes, and shows whether any code has been edited."""
+        return [self._traced(group) for group in self.groups]
+
+    def _traced(self, group: Group) -> Traced:
+        if self.probes is not None:
+            self.probes.prepare(*group.one())
+        loop = loop_of(group.structure)
+        codes, shapes = dict(loop.codes), (loop.algorithm, loop.env)
+        if self.eval_episodes and not is_built_in(type(loop.algorithm)):
+            codes["evaluation"] = evaluation_code(
+                *shapes, loop.state.agent, self.eval_episodes, self.eval_greedy
+            )
+        if self.probes is not None:
+            with keyed_on(loop.key):
+                codes["probes"] = self.probes.code(*shapes, loop.state)
+        return Traced(loop, codes)
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -64,8 +91,16 @@ class Experiment:
             },
         )
 
-    def identity(self, call: str) -> dict[str, Any]:
-        """All that a folder's results depend on, but for the seeds, as JSON."""
+    def identity(self, call: str) -> Identity:
+        """All that a folder's results depend on, but for the seeds."""
+        codes: dict[str, list[str]] = collections.defaultdict(list)
+        for group, (loop, of_parts) in zip(self.groups, self.traced):
+            for part, code in (of_parts | {WHOLE: loop.whole_code + digest(describe(group.leaves))}).items():
+                codes[part].append(code)
+        known = {part: digest(each) if all(map(is_confirmed, each)) else None for part, each in codes.items()}
+        return Identity(self._configuration(call), known)
+
+    def _configuration(self, call: str) -> dict[str, Any]:
         columns = self.grid.columns
         grid = {name: [_described(value) for value in column.values] for name, column in columns.items()}
         return {
@@ -138,6 +173,9 @@ def read_experiment(
         raise InputError(f"probes must be a pg.Probe, not {probes!r:.100}.")
     grid = read_grid(grid, functools.partial(spelling, algorithm, env))
     groups = grouped(algorithm, env, grid)
+    eval_episodes = checks.count("eval_episodes", eval_episodes, 0)
+    for group in groups:
+        _check_limits(*group.one(), eval_episodes)
     log_points = min(log_points, *(_most_updates(*group.one(), steps) for group in groups))
     if log_points > _MOST_LOG_POINTS:
         raise InputError(f"log_points must be at most {_MOST_LOG_POINTS:,}, but is {log_points:,}.")
@@ -147,7 +185,7 @@ def read_experiment(
         grid,
         groups,
         marks=[(point + 1) * steps // log_points for point in range(log_points)],
-        eval_episodes=checks.count("eval_episodes", eval_episodes, 0),
+        eval_episodes=eval_episodes,
         eval_greedy=checks.flag("eval_greedy", eval_greedy),
         probes=probes,
         save_policies=checks.flag("save_policies", save_policies),
@@ -164,6 +202,14 @@ def _described(value: Any) -> Any:
     if isinstance(parts.get("estimator"), Configured):
         parts["estimator"] = parts["estimator"].function
     return {name: describe(part) for name, part in parts.items()}
+
+
+def _check_limits(algorithm: Algorithm, env: Env, eval_episodes: int) -> None:
+    check_buffer(getattr(algorithm, "buffer_size", 0))
+    if eval_episodes:
+        check_horizon(env.horizon)
+    if not algorithm.steps_per_update():
+        check_horizon(min(filter(None, (env.horizon, algorithm.num_steps)), default=None))
 
 
 def _most_updates(algorithm: Algorithm, env: Env, steps: int) -> int:

@@ -1,7 +1,6 @@
 """A grid's points, gathered into groups that share one compiled program."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,6 @@ from pg_jax._util.checks import InputError
 from pg_jax.algorithms.base import Algorithm, all_settings, read_algorithm
 from pg_jax.envs import Env, make_env
 from pg_jax.runs.grids import Grid
-from pg_jax.storage.identity import describe, digest
 
 
 class Structure(NamedTuple):
@@ -41,12 +39,6 @@ class Group:
         """The algorithm and environment of one point, by default the first."""
         leaves = self.at(self.points[0] if point is None else point)
         return self.structure.tree.unflatten([x.item() if x.ndim == 0 else x for x in leaves])
-
-    @functools.cached_property
-    def code(self) -> str:
-        """A digest of the static parts. It changes with a helper or a constant that a function refers to."""
-        tree = self.structure.tree
-        return digest(describe(tree.unflatten([0.0] * tree.num_leaves)))
 
 
 class _Block(NamedTuple):
@@ -107,12 +99,12 @@ def _blocks(
         columns = {name: grid.columns[name] for name in floats if name in changes}
         values = {name: np.asarray(column.numbers)[column.index[alike]] for name, column in columns.items()}
         changes |= {name: float(column.min()) for name, column in values.items()}
-        structure, least = _flat(algorithm, env, changes)
+        structure, least = flat(algorithm, env, changes)
         varying: dict[int, np.ndarray] = {}
         for name, column in values.items():
             if column.min() == column.max():
                 continue
-            other, most = _flat(algorithm, env, changes | {name: float(column.max())})
+            other, most = flat(algorithm, env, changes | {name: float(column.max())})
             filled = [i for i, pair in enumerate(zip(least, most)) if not _same(*pair)]
             if other != structure or not all(_same(most[i], column.max()) for i in filled):
                 yield from _blocks(algorithm, env, grid, alike, [n for n in floats if n != name])
@@ -122,7 +114,8 @@ def _blocks(
             yield structure, _Block(alike, least, varying)
 
 
-def _flat(algorithm: Algorithm, env: Env, changes: Mapping[str, Any]) -> tuple[Structure, list[np.ndarray]]:
+def flat(algorithm: Algorithm, env: Env, changes: Mapping[str, Any]) -> tuple[Structure, list[np.ndarray]]:
+    """The structure and the leaves of the point with these settings."""
     leaves, tree = jax.tree.flatten(applied(algorithm, env, changes))
     arrays = [np.asarray(leaf) for leaf in leaves]
     shapes = tuple(jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in arrays)

@@ -1,13 +1,10 @@
-"""The one training loop, as three programs that the host calls in turn: `init`, `advance` and `evaluate`.
+"""The one training loop of a run, as three functions: `init`, `advance` and `evaluate`.
 
-`advance` runs a few logging intervals, whose lengths are arguments. So the budget and the number of
-logging points change no program, and nothing that happens between calls can change training.
+`advance` runs a stretch of updates, whose ends are arguments. So the budget and the number of logging points
+change no program, and neither where the host stops nor what it does between calls can change a result.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -15,21 +12,37 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pg_jax._util.keys import EVALUATION, PROBING, key_of
-from pg_jax._util.precision import float32
+from pg_jax._util.keys import EVALUATION, key_of
 from pg_jax._util.trees import where
-from pg_jax._xla.compiling import for_loop
+from pg_jax._xla.hashing import program_hash
 from pg_jax._xla.jaxprs import made_bytes, size_in_bytes
+from pg_jax._xla.tracing import keyed_on, new_key, same_code
 from pg_jax.algorithms.base import State
-from pg_jax.runs.groups import Group, Structure
-from pg_jax.runs.placement import Placement, cores, spec
+from pg_jax.batch import Batch
+from pg_jax.fingerprints import env_code
+from pg_jax.limits import check_parameters
+from pg_jax.runs.groups import Structure
+from pg_jax.storage.parts import batch_of, own_parts, training_codes
 
 # In one call of `advance`.
 MOST_INTERVALS = 32
+CACHED = 128
+SEED = jax.ShapeDtypeStruct((), np.uint32)
 
-_SEED = jax.ShapeDtypeStruct((), np.uint32)
-_SPANS = jax.ShapeDtypeStruct((MOST_INTERVALS, 3, 2), np.uint32)
-_CACHED = 128
+
+class Stretch(NamedTuple):
+    """What one call runs. Counts are updates, or for whole episodes steps, as pairs of words.
+
+    Attributes:
+        start, total: [2], what is done so far, and the run's budget.
+        stops: [K, 2], the ends of the next logging intervals, or of the call if that comes first.
+        complete: How many of those intervals the call finishes.
+    """
+
+    start: Any
+    total: Any
+    stops: Any
+    complete: Any
 
 
 class Interval(NamedTuple):
@@ -40,27 +53,67 @@ class Interval(NamedTuple):
     diverged: Any
 
 
-def span(start: int, stop: int, total: int) -> np.ndarray:
-    """An interval and the whole budget, in updates or for whole episodes in steps, as pairs of words."""
-    return np.array([divmod(int(count), 2**32) for count in (start, stop, total)], np.uint32)
+def stretch(start: int, stop: int, ends: list[int], total: int) -> Stretch:
+    """From `start` to `stop`. `ends` are those of the next intervals, and the last is not before `stop`."""
+    stops = [min(end, stop) for end in ends] + [stop] * (MOST_INTERVALS - len(ends))
+    words = np.array([divmod(count, 2**32) for count in (start, total, *stops)], np.uint32)
+    return Stretch(words[0], words[1], words[2:], np.int32(sum(end <= stop for end in ends)))
 
 
 class Loop:
-    """The loop of one run with a given structure. Making it traces the algorithm, which checks the input."""
+    """The loop of one run with a given structure. Making it traces the algorithm, which checks the input.
 
+    Attributes:
+        key: For `keyed_on`, around whatever traces this loop's code.
+        codes: The fingerprint of each part of the user's, as it was traced.
+        state, sums: The shapes of a run's state, and of its metrics' sums over an interval so far.
+    """
+
+    @same_code()
     def __init__(self, structure: Structure) -> None:
-        self.structure = structure
-        leaves = list(structure.leaves)
+        self.structure, leaves = structure, list(structure.leaves)
+        self.algorithm, self.env = structure.tree.unflatten(leaves)
+        self.key = new_key() if own_parts(self.algorithm) else env_code(self.env)
         # Jitted, so that the algorithm's Python runs once, whatever is wrapped around it later.
         self.init, self.step = jax.jit(self._init), jax.jit(self._step)
-        self.state = self.init.eval_shape(leaves, _SEED)
-        step = self.step.trace(leaves, self.state, jax.ShapeDtypeStruct((), np.float32))
+        with keyed_on(self.key):
+            init = self.init.trace(leaves, SEED)
+            self.state = self.init.eval_shape(leaves, SEED)
+            check_parameters(sum(leaf.size for leaf in jax.tree.leaves(self.state.agent.params)))
+            step = self.step.trace(leaves, self.state, jax.ShapeDtypeStruct((), np.float32))
+        self.programs = init.jaxpr, step.jaxpr
         self.metrics: list[str] = sorted(step.out_info[1])
+        self.sums = jax.ShapeDtypeStruct((2, len(self.metrics), 2), np.float32)
+        held, largest = (
+            sum(map(size_in_bytes, jax.tree.leaves(self.state))),
+            max(made_bytes(step.jaxpr.jaxpr)),
+        )
+        self.least_bytes = max(held, largest)
         # A rough working set: the state, and a few arrays like the largest that an update makes. Padded
         # episodes keep many more of that size alive.
-        arrays = 4 if structure.tree.unflatten(leaves)[0].steps_per_update() else 16
-        largest = max(made_bytes(step.jaxpr.jaxpr))
-        self.run_bytes = sum(map(size_in_bytes, jax.tree.leaves(self.state))) + arrays * largest
+        self.run_bytes = held + (4 if self.algorithm.steps_per_update() else 16) * largest
+        self.codes = self._codes()
+
+    def is_current(self) -> bool:
+        """Whether the user's code still traces as it did."""
+        try:
+            return self._codes() == self.codes
+        except Exception:  # it no longer fits these shapes; a new loop shows any real mistake
+            return False
+
+    @functools.cached_property
+    def whole_code(self) -> str:
+        """The fingerprint of `init` and of a whole update."""
+        return "".join(map(program_hash, self.programs))
+
+    @functools.cached_property
+    def batch(self) -> Batch:
+        """The shapes of an update's batch."""
+        with keyed_on(self.key):
+            return jax.eval_shape(batch_of, self.algorithm, self.env, self.state)
+
+    def _codes(self) -> dict[str, str]:
+        return training_codes(self.algorithm, self.env, self.state, lambda: self.batch)
 
     def _init(self, leaves: list[Array], seed: Array) -> State:
         algorithm, env = self.structure.tree.unflatten(leaves)
@@ -70,32 +123,37 @@ class Loop:
         algorithm, env = self.structure.tree.unflatten(leaves)
         return _strongly_typed(algorithm.step(state, env, progress))
 
-    def advance(self, leaves: list[Array], state: State, spans: Array) -> tuple[State, Interval]:
-        """The intervals `spans` [K, 3, 2], with a report [K, ...] of each. Rows of zeros only fill up.
+    def advance(
+        self, leaves: list[Array], state: State, sums: Array, part: Stretch
+    ) -> tuple[State, Array, Interval]:
+        """The state and the open interval's `sums` after `part`, and a report [K, ...] of each interval.
 
         It is one loop, so that runs of whole episodes wait for each other only at its end.
         """
-        algorithm, _ = self.structure.tree.unflatten(leaves)
-        (start, _, total), stops = spans[0], spans[:, 1]
+        stops, counts_updates = part.stops, self.algorithm.steps_per_update() is not None
 
         def ahead(done: Array) -> Array:
             return (done[0] < stops[:, 0]) | ((done[0] == stops[:, 0]) & (done[1] < stops[:, 1]))
 
-        def update(carry: tuple[Array, State, Array, Array]) -> tuple[Array, State, Array, Array]:
-            done, state, sums, steps = carry
-            state, metrics = self.step(leaves, state, _as_float(done) / _as_float(total))
+        def update(carry: Any) -> Any:
+            done, state, before, sums, totals, steps = carry
+            state, metrics = self.step(leaves, state, _as_float(done) / _as_float(part.total))
             pairs = jnp.array([tuple(metrics[name]) for name in self.metrics], jnp.float32).reshape(-1, 2)
-            is_current = jnp.arange(len(spans)) == jnp.argmax(ahead(done))
-            sums, steps = where(is_current, sums + pairs, sums), where(ahead(done), state.steps[None], steps)
-            return done.at[1].add(1) if counts_updates else state.steps, state, sums, steps
+            interval = jnp.argmax(ahead(done))
+            sums = _added(jnp.where(interval == before, sums, 0), pairs)
+            totals = where(jnp.arange(len(stops)) == interval, sums[:1], totals)
+            steps = where(ahead(done), state.steps[None], steps)
+            return done.at[1].add(1) if counts_updates else state.steps, state, interval, sums, totals, steps
 
-        counts_updates = algorithm.steps_per_update() is not None
-        sums, steps = jnp.zeros((len(spans), len(self.metrics), 2)), jnp.tile(state.steps, (len(spans), 1))
-        carry = start if counts_updates else state.steps, state, sums, steps
-        _, state, sums, steps = jax.lax.while_loop(lambda carry: jnp.any(ahead(carry[0])), update, carry)
-        means = jnp.where(sums[..., 1] > 0, sums[..., 0] / sums[..., 1], jnp.nan)
+        totals = jnp.zeros((len(stops), *sums.shape[1:])).at[0].set(sums[0])
+        done, steps = part.start if counts_updates else state.steps, jnp.tile(state.steps, (len(stops), 1))
+        _, state, last, sums, totals, steps = jax.lax.while_loop(
+            lambda carry: jnp.any(ahead(carry[0])), update, (done, state, jnp.int32(0), sums, totals, steps)
+        )
+        means = jnp.where(totals[..., 1] > 0, totals[..., 0] / totals[..., 1], jnp.nan)
         params = jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, jax.tree.leaves(state.agent.params))])
-        return state, Interval(means, steps, jnp.full(len(spans), ~jnp.all(jnp.isfinite(params))))
+        report = Interval(means, steps, jnp.full(len(stops), ~jnp.all(jnp.isfinite(params))))
+        return state, jnp.where(last == part.complete, sums, 0), report
 
     def evaluate(self, episodes: int, greedy: bool, leaves: list[Array], state: State, seed: Array) -> Array:
         """The mean return of fresh episodes, which depend on the seed and the steps taken alone."""
@@ -103,111 +161,24 @@ class Loop:
         return algorithm.evaluate(state.agent, env, key_of(seed, EVALUATION, *state.steps), episodes, greedy)
 
 
-@dataclasses.dataclass
-class Program:
-    """A function over a chunk of runs: traced when it is made, and compiled by `compile_all`."""
-
-    traced: Any
-    options: dict[str, Any]
-    compiled: Any = None
-
-    def __call__(self, *args: Any) -> Any:
-        return self.compiled(*args)
+def loop_of(structure: Structure) -> Loop:
+    """The last loop of this structure, unless the user's code has changed since it was traced."""
+    kept = _kept(structure)
+    if not kept or not kept[0].is_current():
+        kept[:] = [Loop(structure)]
+    return kept[0]
 
 
-@dataclasses.dataclass(frozen=True)
-class Batching:
-    """`size` runs in one call. A single run has no leading axis, since `vmap` over one only costs time.
-
-    `one_core` is for a chunk that runs while others keep the remaining cores busy.
-    """
-
-    loop: Loop
-    stacked: tuple[bool, ...]
-    size: int
-    placement: Placement
-    one_core: bool
-
-    @property
-    def lead(self) -> tuple[int, ...]:
-        return (self.size,) if self.size > 1 else ()
-
-    def program(self, function: Callable[..., Any], *rest: tuple[Any, bool], donate: Any = ()) -> Program:
-        """`function(leaves, *rest)` of one run, over the chunk. `rest` holds (shapes, one for each run?)."""
-        shapes = (list(self.loop.structure.leaves), *(shape for shape, _ in rest))
-        stacked = (list(self.stacked), *(each for _, each in rest))
-        if self.lead:
-            function = jax.vmap(function, jax.tree.map(lambda each: 0 if each else None, stacked))
-        function, options = for_loop(function, self.placement.platform, self.one_core)
-        if mesh := self.placement.mesh:
-            # Each device then runs its own loops, and needs no word from the others on when to stop.
-            specs = jax.tree.map(spec, stacked)
-            function = jax.shard_map(
-                function, mesh=mesh, in_specs=specs, out_specs=spec(True), check_vma=False
-            )
-
-        def chunked(each: bool, tree: Any) -> Any:
-            lead, sharding = self.lead if each else (), self.placement.sharding(each)
-            return jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(lead + x.shape, x.dtype, sharding=sharding), tree
-            )
-
-        jitted = jax.jit(function, donate_argnums=donate, out_shardings=self.placement.sharding(True))
-        return Program(jitted.trace(*jax.tree.map(chunked, stacked, shapes)), options)
+@functools.lru_cache(CACHED)
+def _kept(structure: Structure) -> list[Loop]:
+    return []
 
 
-def loop_of(group: Group) -> Loop:
-    """A group's loop. Unlike `jax.jit`, it is traced again once a helper of the user's has been redefined."""
-    return _loop(group.structure, group.code)
-
-
-@functools.lru_cache(_CACHED)
-def _loop(structure: Structure, code: str) -> Loop:
-    return Loop(structure)
-
-
-@functools.lru_cache(_CACHED)
-def training_programs(batching: Batching) -> tuple[Program, Program]:
-    """`init(leaves, seeds)` and `advance(leaves, state, spans)`, which uses up the state that it is given."""
-    loop = batching.loop
-    advance = batching.program(loop.advance, (loop.state, True), (_SPANS, False), donate=1)
-    return batching.program(loop.init, (_SEED, True)), advance
-
-
-@functools.lru_cache(_CACHED)
-def evaluation_program(batching: Batching, episodes: int, greedy: bool) -> Program:
-    """`evaluate(leaves, state, seeds)`."""
-    loop = batching.loop
-    return batching.program(
-        functools.partial(loop.evaluate, episodes, greedy), (loop.state, True), (_SEED, True)
-    )
-
-
-@functools.lru_cache(_CACHED)
-def probing_program(batching: Batching, probe: Any, code: str) -> Program:
-    """`measure(leaves, state, seeds, point)`. `code` changes once a helper of an estimator is edited."""
-    loop = batching.loop
-
-    def measure(leaves: list[Array], state: State, seed: Array, point: Array) -> Any:
-        return probe.measure(*loop.structure.tree.unflatten(leaves), state, key_of(seed, PROBING, point))
-
-    return batching.program(measure, (loop.state, True), (_SEED, True), (_SEED, False))
-
-
-def compile_all(programs: Sequence[Program]) -> None:
-    """Compiles those that are new, side by side. Lowering holds the interpreter, so it stays here."""
-
-    def compile_one(program: Program, lowered: Any) -> None:
-        with float32():
-            program.compiled = lowered.compile(program.options)
-
-    pool = ThreadPoolExecutor(cores())
-    try:
-        jobs = [pool.submit(compile_one, p, p.traced.lower()) for p in programs if p.compiled is None]
-        for job in jobs:
-            job.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+def _added(sums: Array, terms: Array) -> Array:
+    """Kahan's summation: `sums` [2, ...] holds a total, and what rounding has added to it."""
+    terms = terms - sums[1]
+    total = sums[0] + terms
+    return jnp.stack([total, jnp.where(jnp.isfinite(total), (total - sums[0]) - terms, 0)])
 
 
 def _strongly_typed(tree: Any) -> Any:

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDev
 
 from pg_jax._util.checks import InputError
 from pg_jax._xla.compiling import default_device
+from pg_jax.limits import memory_bytes
 
 RUNS = "runs"
 
@@ -78,8 +79,13 @@ def runs_per_chunk(placement: Placement, runs: int, run_bytes: int, hosts: int =
     """As many runs as fit a core's cache or a device's memory, evened out so that nothing is left idle."""
     if placement.platform == "cpu":
         fitting = min(_CPU_CHUNK_BYTES // run_bytes, _MOST_ON_A_CORE)
+    elif memory := memory_bytes(placement.devices[0]):
+        fitting = int(_SHARE_OF_MEMORY * memory) // run_bytes
     else:
-        fitting = int(_SHARE_OF_MEMORY * placement.devices[0].memory_stats()["bytes_limit"]) // run_bytes
+        raise InputError(
+            f"This {placement.platform.upper()} does not say how much memory it has. Say how many runs share "
+            f"a call, with chunk_size= (--chunk-size). Each takes about {run_bytes / 1e6:,.1f} MB."
+        )
     lanes = hosts * placement.workers * len(placement.devices)
     fitting = max(fitting, 1)
     fewest = -(-runs // (lanes * fitting))

@@ -19,6 +19,7 @@ from pg_jax._util.configured import Configured
 from pg_jax._util.precision import float64, widen
 from pg_jax._util.trees import take
 from pg_jax._xla.compiling import jit
+from pg_jax._xla.tracing import current_key
 from pg_jax.algorithms.base import Agent, Algorithm, State
 from pg_jax.algorithms.normalizers import ReturnScale, normalized_obs, reward_spread
 from pg_jax.algorithms.policy_gradient import PolicyGradient
@@ -33,7 +34,9 @@ from pg_jax.exact.differentiable import Objective
 from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import StatePolicy
 from pg_jax.exact.tabulation.tabulate import tabulate
+from pg_jax.fingerprints import is_built_in
 from pg_jax.storage.identity import describe
+from pg_jax.storage.parts import batch_of, estimator_code
 from pg_jax.surrogate import batch_gradient, fields_read
 from pg_jax.types import Policy
 
@@ -101,6 +104,14 @@ class Probe:
             raise InputError(f"Probes measure policy gradients, and {algorithm.name} has none.")
         for estimator in self.estimators.values():
             require_fit(estimator, algorithm.collector)
+
+    def code(self, algorithm: PolicyGradient, env: Env, state: State) -> str:
+        """The estimators' fingerprints, from the shapes of a run."""
+        own = [each for each in self._for_run(algorithm).values() if not is_built_in(each)]
+        if not own:
+            return ""
+        batch = _batch.eval_shape(algorithm, env, state, self.batch_size)
+        return "".join(estimator_code(algorithm.replace(estimator=each), env, state, batch) for each in own)
 
     def measure(self, algorithm: PolicyGradient, env: Env, state: State, key: Array) -> Measurement:
         """One run's moments, by Welford's update. It is pure, and is vmapped over a chunk's runs."""
@@ -184,7 +195,8 @@ class Probe:
     def _objective(self, algorithm: PolicyGradient, env: Env) -> Objective | None:
         """The environment's tables, with no policy yet; None if it has none or its return may be infinite."""
         limit = env.horizon or (None if algorithm.collector.resets else algorithm.num_steps)
-        identity = (env.env, env.layout, limit, *(np.asarray(x).tobytes() for x in jax.tree.leaves(env)))
+        values = (np.asarray(x).tobytes() for x in jax.tree.leaves(env))
+        identity = (current_key(), env.env, env.layout, limit, *values)
         with self._tabulating:
             if identity not in self._objectives:
                 try:
@@ -201,6 +213,13 @@ def _resized(algorithm: PolicyGradient, state: State, size: int) -> tuple[Policy
     return algorithm.replace(num_envs=size), state.replace(
         position=take(state.position, columns), memory=memory
     )
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _batch(algorithm: PolicyGradient, env: Env, state: State, size: int | None) -> Batch:
+    """Jitted only so that its shapes are kept."""
+    algorithm, state = (algorithm, state) if size is None else _resized(algorithm, state, size)
+    return batch_of(algorithm, env, state)
 
 
 def _uniform(logits: Array, obs: Any) -> Categorical:

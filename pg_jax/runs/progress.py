@@ -12,11 +12,15 @@ class Bar:
     def __init__(self, display: Any = None) -> None:
         self._display, self._done_before = display, 0
 
-    def start(self, done: int = 0) -> None:
-        """Starts the clock, once the programs are compiled. `done` steps come from a checkpoint."""
+    def start(self) -> None:
+        """Starts the clock, once the programs are compiled."""
         if self._display is not None:
-            self._done_before = done
-            self._display.reset(self._display.task_ids[0], completed=done, rate="")
+            self._display.reset(self._display.task_ids[0], rate="")
+
+    def skip(self, steps: int) -> None:
+        """Counts steps that come from a checkpoint, and so add nothing to the rate."""
+        self._done_before += steps
+        self.advance(steps)
 
     def advance(self, steps: int) -> None:
         if self._display is not None:

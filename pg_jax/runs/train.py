@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +12,13 @@ from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float32
 from pg_jax.algorithms.base import Algorithm, State, steps_taken
 from pg_jax.runs.driver import Driver, Flight
-from pg_jax.runs.experiment import LOG_POINTS, read_experiment
-from pg_jax.runs.loop import compile_all
+from pg_jax.runs.experiment import CHECKPOINT_SECONDS, LOG_POINTS, read_experiment
 from pg_jax.runs.placement import place_one
+from pg_jax.runs.programs import compile_all
 from pg_jax.runs.progress import progress_bar
 from pg_jax.storage.checkpoints import Checkpoints
 from pg_jax.storage.files import read_path
-from pg_jax.storage.folder import Folder
+from pg_jax.storage.folder import owning
 from pg_jax.storage.policies import TrainedPolicy
 from pg_jax.storage.results import Table
 
@@ -44,12 +43,19 @@ class Run(TrainedPolicy):
         """The real environment steps that were taken."""
         return int(steps_taken(self.state.steps))
 
+    @property
+    def final_scores(self) -> dict[str, float]:
+        """`episode_return` at the last point where an episode ended, and the last `eval_return`."""
+        curves = {
+            name: self.curves[name] for name in ("episode_return", "eval_return") if name in self.curves
+        }
+        if not self.curves["diverged"] and "episode_return" in curves:
+            curves["episode_return"] = curves["episode_return"].dropna("step")
+        return {name: float(curve[-1]) if curve.size else np.nan for name, curve in curves.items()}
+
     def __repr__(self) -> str:
-        end = self.curves.isel(step=-1)
-        facts = [
-            f"{name} {float(end[name]):.4g}" for name in ("episode_return", "eval_return") if name in end
-        ]
-        facts += ["diverged"] if end["diverged"] else []
+        facts = [f"{name} {score:.4g}" for name, score in self.final_scores.items()]
+        facts += ["diverged"] if self.curves["diverged"] else []
         return f"Run({self.algorithm.name} on {self.env.name}, {self.steps:,} steps, {', '.join(facts)})"
 
 
@@ -68,7 +74,8 @@ def train(
     probes: Any = None,
     callback: Callable[[dict[str, Any]], Any] | None = None,
     progress: bool | None = None,
-    checkpoint_seconds: float = 30,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    same_code: bool = False,
 ) -> Run:
     """Trains one seed. The `curves` of its `Run` are [step], with one entry for each logging point.
 
@@ -85,7 +92,9 @@ def train(
         probes: A `Probe`, measured at each point. Neither it nor evaluation changes training.
         callback: Called at each point with {"step": ..., "episode_return": ..., ...}.
         progress: Whether to show a progress bar. By default, only on a terminal.
-        checkpoint_seconds: With `out`, a checkpoint is made at the first point after this much time.
+        checkpoint_seconds: With `out`, the most training that a kill can lose.
+        same_code: Go on in `out` where pg_jax cannot confirm that your code is what it was, as after an
+            upgrade. It never overrides a difference that can be seen.
     """
     experiment = read_experiment(
         algorithm,
@@ -103,40 +112,39 @@ def train(
     if callback is not None and not callable(callback):
         raise InputError(f"callback must be a function of one point's metrics, not {callback!r}.")
     table, placement = Table(experiment.layout, experiment.read_seeds([seed])), place_one()
-    folder = None if out is None else Folder(read_path("out", out), experiment.identity("train"))
-    driver, marks = Driver(experiment, experiment.groups[0], 1, placement), table.layout.step
+    driver, marks = Driver(experiment, 0, 1, placement), table.layout.step
 
     with contextlib.ExitStack() as stack:
-        checkpoints = None
-        if folder is not None:
-            stack.enter_context(folder.writing())
-            folder.begin(table.layout, table.seeds, placement.devices)
-            checkpoints = Checkpoints(folder.path / "checkpoints" / f"seed-{table.seeds[0]}")
-        bar = stack.enter_context(
-            progress_bar(progress, f"{algorithm.name} on {experiment.env.name}", marks[-1])
-        )
+        folder = checkpoints = last = None
+        if out is not None:
+            identity, vouched = experiment.identity("train"), checks.flag("same_code", same_code)
+            folder = stack.enter_context(owning(read_path("out", out), identity, vouched))
+            folder.begin(table, placement.devices)
+            checkpoints = Checkpoints(folder)
+            last = checkpoints.last_of_seed(int(table.seeds[0]))
+        title = f"{algorithm.name} on {experiment.env.name}"
+        bar = stack.enter_context(progress_bar(progress, title, marks[-1]))
         compile_all(driver.programs)
-        flight = Flight(driver, np.zeros(1, np.int64), table.seeds)
-        if checkpoints is not None:
-            flight.state, flight.rows = checkpoints.restore(flight.state)
-        bar.start(done=[0, *marks][len(flight.rows)])
-        saved_at, strides = time.monotonic(), np.diff(marks, prepend=0).tolist()
+        flight = Flight(driver, np.zeros(1, np.int64), table.seeds, checkpoints, period)
+        if last is not None:
+            flight.restore(last)
+        if folder is not None and not flight.is_finished:
+            folder.require_writable()
+        bar.start()
+        bar.skip(shown := flight.steps)
 
-        def is_due() -> bool:
-            return time.monotonic() - saved_at >= period or len(flight.rows) == len(marks)
-
-        for row in flight.run(pause=lambda: checkpoints is not None and is_due()):
-            point = len(flight.rows) - 1
-            bar.advance(strides[point])
-            if checkpoints is not None and is_due() and not flight.is_ahead:
-                checkpoints.save(flight.state, flight.rows)
-                saved_at = time.monotonic()
-            if callback is not None:
-                callback({"step": marks[point]} | {name: values[0].tolist() for name, values in row.items()})
+        for rows in flight.run():
+            bar.advance(flight.steps - shown)
+            shown = flight.steps
+            if flight.is_finished:
+                flight.save()
+            for step, row in zip(marks[len(flight.rows) - len(rows) : len(flight.rows)], rows):
+                if callback is not None:
+                    callback({"step": step} | {name: values[0].tolist() for name, values in row.items()})
 
         chunk = flight.chunk()
         table.add(chunk)
-        if folder is not None:
+        if folder is not None and not folder.is_read_only:
             folder.write_chunk(chunk)
             folder.finish(table)
     return Run(algorithm, experiment.env, flight.state.agent, table.dataset().isel(seed=0), flight.state)

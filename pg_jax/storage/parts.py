@@ -47,6 +47,11 @@ def training_codes(
     return codes
 
 
+def estimator_code(algorithm: PolicyGradient, env: Env, state: State, batch: Batch) -> str:
+    """Of the algorithm's estimator on a batch of these shapes."""
+    return fingerprint(_estimator, algorithm, env, state, batch).code
+
+
 def acting_code(algorithm: Algorithm, env: Env, agent: Agent) -> str:
     """Of all that `algorithm.act` runs."""
     if _acts_as_built_in(algorithm):
@@ -114,10 +119,13 @@ def _optimizer(algorithm: Any, env: Env, state: State, other: State) -> Any:
     learners: list[Any] = [(algorithm._optimizer(), state.agent.params, state.opt_state, other.agent.params)]
     if isinstance(algorithm, PolicyGradient) and state.memory.critic is not None:
         learners += [(algorithm._critic_optimizer(), *state.memory.critic, other.memory.critic.params)]
-    return [
-        (fresh := optimizer.init(params), optimizer.descend(fresh._replace(opt_state=opt_state), gradient))
-        for optimizer, params, opt_state, gradient in learners
-    ]
+    results = []
+    for optimizer, params, opt_state, gradient in learners:
+        # Constants among a network's variables may be integers, and reach an optimiser as floats.
+        params, gradient = jax.tree.map(lambda x: 1.0 * x, (params, gradient))
+        fresh = optimizer.init(params)
+        results += [fresh, optimizer.descend(fresh._replace(opt_state=opt_state), gradient)]
+    return results
 
 
 def _algorithm(algorithm: Algorithm, env: Env, state: State) -> Any:

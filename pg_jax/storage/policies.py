@@ -25,8 +25,9 @@ from pg_jax.algorithms.recipes import RECIPES
 from pg_jax.envs import Env, make_env
 from pg_jax.limits import check_horizon
 from pg_jax.storage import files
-from pg_jax.storage.folder import POLICY, chunk_files, read_manifest
+from pg_jax.storage.folder import POLICY, chunk_files
 from pg_jax.storage.identity import describe, digest
+from pg_jax.storage.manifest import read_manifest
 from pg_jax.storage.parts import acting_code, evaluation_code
 from pg_jax.storage.results import Layout, Values
 
@@ -136,10 +137,7 @@ def load_policy(
         wanted = _named(shapes)
         if {k: x.shape for k, x in wanted.items()} != {k: x.shape[1:] for k, x in arrays.items()}:
             raise InputError(f"The parameters in {file} do not fit this network on {env.name}.")
-        # NumPy stores types that it does not know, such as bfloat16, as bare bytes.
-        leaves = [
-            arrays[k].view(x.dtype) if arrays[k].dtype.kind == "V" else arrays[k] for k, x in wanted.items()
-        ]
+        leaves = [files.as_type(arrays[name], like.dtype) for name, like in wanted.items()]
         agent = jax.tree.unflatten(jax.tree.structure(shapes), [np.array(leaf[run]) for leaf in leaves])
         return TrainedPolicy(algorithm, env, jax.device_put(agent))
 
@@ -182,7 +180,10 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, bool | int | float | str) or getattr(value, "shape", None) == ()
 
 
-def _env_digest(env: Env) -> str:
+def _env_digest(env: Env) -> str | None:
+    """Of the settings of an environment of gymnax's; None for any other."""
+    if not type(env.env).__module__.startswith("gymnax."):
+        return None
     arrays = [leaf for leaf in jax.tree.leaves(env.params) if np.ndim(leaf)]
     return digest(describe((env.env, arrays)))
 

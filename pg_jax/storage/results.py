@@ -102,11 +102,17 @@ class Table:
         self._sorted = seeds[self._order]
         self._values: Values = {}
 
+    def places(
+        self, points: np.ndarray, seeds: np.ndarray
+    ) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
+        """Where those of N runs whose seeds are wanted are in `finished`, and a mask [N] of them."""
+        places = np.minimum(np.searchsorted(self._sorted, seeds), len(self.seeds) - 1)
+        wanted = self._sorted[places] == seeds
+        return (points[wanted], self._order[places[wanted]]), wanted
+
     def add(self, chunk: Chunk) -> None:
         """Takes the runs of `chunk` whose seeds are wanted."""
-        places = np.minimum(np.searchsorted(self._sorted, chunk.seeds), len(self.seeds) - 1)
-        wanted = self._sorted[places] == chunk.seeds
-        where = chunk.points[wanted], self._order[places[wanted]]
+        where, wanted = self.places(chunk.points, chunk.seeds)
         for name, values in chunk.values.items():
             if name not in self._values:
                 blank = np.nan if values.dtype.kind == "f" else 0

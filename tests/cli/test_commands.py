@@ -107,6 +107,9 @@ def test_verify_keeps_compiled_programs_and_imports_little(tmp_path):
         ("train dqn Pendulum-v1", "continuous"),
         ("sweep a2c CartPole-v1 --grid gama=0.5,1", "Did you mean 'gamma'"),
         ("sweep a2c CartPole-v1 --seeds 9-3", "at least 9"),
+        ("sweep a2c CartPole-v1 --seeds 1,000", "could be a count or seed numbers"),
+        ("sweep a2c CartPole-v1 --seeds 2,500", "could be a count or seed numbers"),
+        ("sweep a2c CartPole-v1 --grid env.masscart=1,2", "never reads it"),
         ("sweep a2c CartPole-v1 --out .", "holds other files"),
         ("sweep a2c CartPole-v1 --hosts 2", "go together"),
         ("sweep a2c CartPole-v1 --distributed", "need --out"),
@@ -132,6 +135,43 @@ def test_train_is_the_python_call_with_the_preset(pg_jax):
         )
     )
     assert "runs/train-a2c-CartPole-v1-2" in pg_jax(f"train a2c CartPole-v1 {SMALL}")[1]
+
+
+def test_a_fault_of_ours_gets_a_traceback_even_after_a_users_file_was_loaded(pg_jax, monkeypatch):
+    monkeypatch.setattr(pg, "train", lambda *args, **kwargs: [][0])
+    status, _, err = pg_jax("train a2c CartPole-v1 --estimator mine.py:sound")
+    assert status == 70 and "Traceback" in err and "IndexError" in err
+
+
+@pytest.mark.parametrize("command", ["train", "sweep --seeds 2"])
+def test_a_score_is_printed_though_no_episode_ended_in_the_last_interval(pg_jax, command):
+    status, out, _ = pg_jax(
+        f"{command} a2c MountainCar-v0 --steps 250 --set hidden=none num_envs=1 num_steps=50"
+    )
+    assert status == 0 and "-200" in out and "nan" not in out
+
+
+def test_a_folder_whose_code_cannot_be_confirmed_names_the_flag(pg_jax):
+    line, folder = f"train a2c CartPole-v1 {SMALL}", Path("runs/train-a2c-CartPole-v1")
+    pg_jax(line)
+    manifest = json.loads((folder / "experiment.json").read_text())
+    manifest["versions"]["pg_jax"] = "0.0.1"
+    (folder / "experiment.json").write_text(json.dumps(manifest))
+    status, _, err = pg_jax(line)
+    assert status == 2 and "pg_jax 0.0.1" in err and "--same-code" in err
+    assert pg_jax(f"{line} --same-code")[0] == pg_jax(line)[0] == 0
+    assert list(Path("runs").iterdir()) == [folder]
+
+
+@pytest.mark.parametrize(("tasks", "gpus"), [("2", list(range(8))), ("16", None)])
+def test_the_only_task_on_a_node_takes_all_its_gpus(pg_jax, monkeypatch, tasks, gpus):
+    calls, settings = [], {}
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **kwargs: calls.append(kwargs))
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    for name, value in {"NTASKS": tasks, "STEP_NUM_NODES": "2", "GPUS_ON_NODE": "8"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    pg_jax("sweep a2c CartPole-v1 --steps 1 --out here --distributed")
+    assert calls == [{"local_device_ids": gpus}] and settings["jax_enable_preemption_service"] is False
 
 
 def test_sweep_then_report(pg_jax):

@@ -7,10 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 import xarray as xr
 
 import pg_jax as pg
+from pg_jax.storage import folder
 from tests.runs import host
 from tests.runs.toys import ENV, sweep, walk
 
@@ -71,15 +73,30 @@ def test_two_hosts_match_one_even_after_one_died(tmp_path, start):
     assert first["total"] == second["total"] == pytest.approx(float(alone["eval_return"].sum()))
 
 
+def test_an_error_or_sigterm_on_one_host_stops_all_in_the_middle_of_an_interval(tmp_path, start):
+    port = free_port()
+    hosts = [start(tmp_path, port, index, "stop") for index in range(2)]
+    first, second = (each.communicate(timeout=300)[0].splitlines()[-2:] for each in hosts)
+    assert second == ["RuntimeError('out of order')", "SystemExit(143)"]
+    assert "Host 1 stopped: out of order" in first[0] and "Host 1 stopped: it was told to" in first[1]
+    assert {path.name[:5] for path in tmp_path.glob("signal/checkpoints/*")} == {"0-0-2", "0-2-2"}
+
+
+def test_hosts_with_no_coordinator_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 4)
+    with pytest.raises(pg.InputError, match=r"TPU pod.*jax.distributed.initialize\(\)"):
+        sweep(out=tmp_path)
+
+
+def test_a_file_that_never_arrives_is_blamed_on_the_file_system(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "_WAIT_SECONDS", 0)
+    with pytest.raises(pg.InputError, match="file system that all hosts share"):
+        folder.Folder(tmp_path, "").wait_for(["experiment.json"])
+
+
 def test_killed_sweeps_end_as_undisturbed_ones():
-    command = [
-        sys.executable,
-        ROOT / "experiments" / "kill_and_resume.py",
-        "--kills",
-        "2",
-        "--steps",
-        "20000",
-    ]
+    script = ROOT / "experiments" / "kill_and_resume.py"
+    command = [sys.executable, script, "--kills=2", "--steps=400000", "--period=0.05"]
     done = subprocess.run(command, env=ON_THE_CPU, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "2 of 2 killed sweeps" in done.stdout

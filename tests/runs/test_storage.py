@@ -1,4 +1,6 @@
 import errno
+import fcntl
+import itertools
 import json
 import os
 import shutil
@@ -11,6 +13,7 @@ import pytest
 
 import pg_jax as pg
 from pg_jax.runs import placement
+from pg_jax.storage import files
 from tests.runs.toys import ENV, Runs, assert_same_bits, sweep, walk
 
 GRID = {"drift": [1.0, 2.0]}
@@ -24,8 +27,8 @@ def contents(folder):
     "grid",
     [
         None,
-        {"drift": {"=1+1": 1, "é/<b>": 2}, "anneal": [True, False]},
-        [{"noise": np.inf}, {"activation": "relu"}],
+        {"drift": {"=1+1": 1, "é/<b>": 2}, "num_envs": [1, 2]},
+        [{"max_grad_norm": np.inf}, {"activation": "relu"}],
     ],
 )
 def test_a_folder_reads_back_what_the_sweep_returned(tmp_path, grid):
@@ -38,13 +41,13 @@ def test_a_folder_reads_back_what_the_sweep_returned(tmp_path, grid):
 def test_the_folder_says_what_made_it_and_holds_no_pickle(tmp_path):
     sweep(out=tmp_path, save_policies=True)
     manifest = json.loads((tmp_path / "experiment.json").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     assert manifest["configuration"]["settings"]["drift"] == 1
     assert {"jax", "gymnax", "pg_jax", "device"} < set(manifest["machines"][0])
     for file in (tmp_path / "chunks").iterdir():
         assert all(array.dtype != object for array in np.load(file, allow_pickle=False).values())
-    (tmp_path / "experiment.json").write_text(json.dumps(manifest | {"format_version": 2}))
-    with pytest.raises(pg.InputError, match="format version 2"):
+    (tmp_path / "experiment.json").write_text(json.dumps(manifest | {"format_version": 3}))
+    with pytest.raises(pg.InputError, match="format version 3"):
         pg.load(tmp_path)
 
 
@@ -98,6 +101,7 @@ def test_a_damaged_chunk_alone_is_run_again(tmp_path, damage):
     with pytest.warns(UserWarning, match="0-2-2.npz is cut off"):
         assert_same_bits(sweep(out=tmp_path, callback=made), whole)
     assert made == [(0, 2), (0, 3)]
+    assert len(list(tmp_path.glob("chunks/0-2-2.npz.*.damaged"))) == 1
     assert_same_bits(pg.load(tmp_path / "results.nc"), whole)
     assert not list(tmp_path.rglob("*.partial"))
 
@@ -139,19 +143,95 @@ def test_a_different_experiment_is_refused_by_name(tmp_path, change, message):
     assert contents(tmp_path) == before
 
 
-def test_changed_estimator_code_is_refused(tmp_path):
-    def run(source):
-        namespace = {}
-        exec(source, namespace)
-        algorithm = pg.a2c(namespace["mine"], hidden=(), critic=None)
-        return pg.sweep(algorithm, ENV, steps=256, seeds=1, out=tmp_path)
+def test_any_flipped_bit_in_the_list_of_members_is_found_or_harmless(tmp_path):
+    path, arrays = tmp_path / "chunk.npz", {"values/a": np.arange(3.0), "policy/b": np.ones(2), "values/c": 7}
+    files.write_arrays(path, arrays)
+    whole, found = path.read_bytes(), 0
+    for place, bit in itertools.product(range(whole.index(b"PK\x01\x02"), len(whole)), range(8)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+        try:
+            read = files.read_arrays(path, lambda name: name.startswith("values/"))
+        except files.DamagedFile:
+            found += 1
+        else:
+            assert {k: x.tolist() for k, x in read.items()} == {"values/a": [0, 1, 2], "values/c": 7}
+    assert found > 1000
 
-    first = run("def mine(batch): return batch.reward * 2")
-    assert_same_bits(
-        first, run("def mine(batch):\n    'Now with words.'\n    return batch.reward * 2  # twice")
-    )
-    with pytest.raises(pg.InputError, match="estimator: the code of mine has changed"):
-        run("def mine(batch): return batch.reward * 3")
+
+def test_a_chunk_that_the_system_cannot_read_just_now_stays_where_it_is(tmp_path, monkeypatch):
+    def fail(*args):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    sweep(out=tmp_path)
+    before = contents(tmp_path)
+    monkeypatch.setattr(zipfile, "ZipFile", fail)
+    with pytest.raises(OSError, match="Input/output"):
+        sweep(out=tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_manifest_that_lacks_any_key_gets_a_clear_error(tmp_path):
+    sweep(out=tmp_path)
+    whole = (tmp_path / "experiment.json").read_text()
+    for part in (None, "configuration", "layout", "chunking"):
+        for key in json.loads(whole)[part] if part else json.loads(whole):
+            manifest = json.loads(whole)
+            del (manifest[part] if part else manifest)[key]
+            (tmp_path / "experiment.json").write_text(json.dumps(manifest))
+            for call in (pg.load, lambda out: sweep(out=out)):
+                with pytest.raises(pg.InputError, match=f"experiment.json is damaged.*lacks '{key}'"):
+                    call(tmp_path)
+
+
+def test_nothing_is_saved_over_the_files_of_a_folder(tmp_path):
+    run = pg.train(walk(), ENV, steps=100, out=tmp_path)
+    before = contents(tmp_path)
+    for path in before:
+        for write in (run.save, lambda path: pg.to_csv(run.curves, path)):
+            with pytest.raises(pg.InputError, match="is part of the results"):
+                write(path)
+    assert contents(tmp_path) == before
+    assert run.save(tmp_path).exists()
+
+
+def test_seeds_that_were_asked_for_by_mistake_are_forgotten(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        sweep(seeds=200_000, out=tmp_path, callback=interrupt)
+    results = sweep(seeds=64, out=tmp_path)
+    assert_same_bits(pg.load(tmp_path), results)
+    assert_same_bits(pg.load(tmp_path / "results.nc"), results)
+
+
+def test_a_read_only_folder_gives_what_is_finished(tmp_path, monkeypatch):
+    def train():
+        return pg.train(walk(), ENV, steps=100, out=tmp_path / "run").curves
+
+    def fail(*args, **kwargs):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    results, curves = sweep(out=tmp_path / "sweep"), train()
+    # A stand-in, since permissions do not bind root.
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)
+    for name in ("fsync", "unlink", "rename"):
+        monkeypatch.setattr(os, name, fail)
+    monkeypatch.setattr(fcntl, "flock", fail)
+    assert_same_bits(sweep(out=tmp_path / "sweep"), results)
+    assert_same_bits(train(), curves)
+    with pytest.raises(pg.InputError, match="is read-only, and not finished"):
+        sweep(out=tmp_path / "sweep", seeds=9)
+
+
+@pytest.mark.filterwarnings("ignore:.*flock")
+def test_a_marker_left_where_there_is_no_flock_is_named(tmp_path, monkeypatch):
+    def flock(*args):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    (tmp_path / ".lock").write_text("12345\nanother-node\n")
+    with pytest.raises(pg.InputError, match=f"remove {tmp_path / '.lock'}"):
+        sweep(out=tmp_path)
+    (tmp_path / ".lock").unlink()
+    assert_same_bits(sweep(out=tmp_path), sweep())
 
 
 def test_foreign_folders_and_files_are_left_alone(tmp_path):

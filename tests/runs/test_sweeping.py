@@ -2,13 +2,13 @@ import functools
 import types
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pg_jax as pg
-from pg_jax.algorithms.base import steps_taken
 from pg_jax.runs import groups, placement
 from pg_jax.runs.grids import read_grid
 from tests.runs.toys import ENV, Runs, assert_same_bits, sweep, uneven_walk, walk
@@ -95,13 +95,15 @@ class Peek:
     def describe(self):
         return "peek"
 
-    def __call__(self, algorithm, env, state, key):
-        both = np.array([algorithm.drift, steps_taken(state.steps)])
-        return {
-            "x": np.asarray(state.agent.params),
-            "both": both,
-            "word": np.asarray(jax.random.key_data(key))[0],
-        }
+    def code(self, algorithm, env, state):
+        return ""
+
+    def measure(self, algorithm, env, state, key):
+        both = jnp.array([algorithm.drift, state.steps[1]])
+        return {"x": state.agent.params, "both": both, "word": jax.random.key_data(key)[0] / 1}
+
+    def results(self, found, setups, setup_of):
+        return {name: np.array(x) for name, x in found.items()}
 
 
 def test_probes_see_each_run_at_each_point_and_change_nothing(tmp_path):
@@ -169,6 +171,9 @@ def test_a_setting_may_be_a_float_in_one_estimator_and_a_count_in_another():
         ({"grid": {"gamma": []}}, "no values"),
         ({"grid": []}, "one or more points"),
         ({"grid": {"num_envs": [1, 100]}}, "below one update"),
+        ({"grid": {"gamma": [0.5, 0.9], "drift": [1, 2]}}, "varies gamma, but training .* never reads it"),
+        ({"grid": [{"gamma": 0.5, "drift": 1}, {"gamma": 0.9, "drift": 2}]}, "varies gamma"),
+        ({"grid": {"anneal": [True, False]}}, "varies anneal"),
         ({"seeds": 0}, "at least 1"),
         ({"seeds": []}, "empty"),
         ({"seeds": [1, 2, 1]}, "Seed 1 is given 2 times"),
@@ -183,6 +188,20 @@ def test_bad_input_is_refused_before_any_run(options, message):
     with pytest.raises(pg.InputError, match=message):
         sweep(callback=made, **options)
     assert made == []
+
+
+@pytest.mark.parametrize("recipe", [pg.reinforce, pg.a2c])
+def test_a_parameter_that_the_environment_never_reads_is_refused(recipe, compiles):
+    grid = {"env.gravity": [5.0, 9.0], "env.masscart": [1.0, 2.0]}
+    with pytest.raises(pg.InputError, match="varies env.masscart"):
+        pg.sweep(recipe(hidden=()), ENV, steps=1000, seeds=1, grid=grid)
+    assert compiles == []
+
+
+def test_a_device_that_does_not_say_its_memory_needs_a_chunk_size():
+    device = types.SimpleNamespace(platform="tpu", memory_stats=lambda: None)
+    with pytest.raises(pg.InputError, match="TPU does not say how much memory.*chunk_size="):
+        placement.runs_per_chunk(placement.Placement((device,)), 100, 1000)
 
 
 @settings(derandomize=True, deadline=None)

@@ -1,19 +1,17 @@
+import functools
+import resource
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pg_jax as pg
-from tests.runs.toys import ENV, assert_same_bits, uneven_walk, walk
+from tests.runs.toys import ENV, assert_same_bits, bits, uneven_walk, walk
 
 
 def tiny(**settings):
     return pg.a2c(hidden=(), num_envs=4, num_steps=128, **settings)
-
-
-def bits(state):
-    plain = jax.tree.leaves(state.replace(key=jax.random.key_data(state.key)))
-    return [np.asarray(leaf).tobytes() for leaf in plain]
 
 
 def test_the_budget_is_rounded_down_and_reported():
@@ -75,21 +73,43 @@ def test_another_seed_float_or_budget_compiles_nothing(compiles):
     assert compiles == []
 
 
-def test_the_estimator_is_traced_once_until_its_constant_changes():
-    calls, scale = [], 1.0
+def test_sums_over_millions_of_updates_stay_accurate():
+    run = pg.train(walk(drift=0, noise=0), ENV, steps=4e7, log_points=1, env_params={"gravity": 0.1})
+    np.testing.assert_allclose(run.curves["gravity"], [0.1], rtol=2e-7)
 
-    def estimator(batch):
-        calls.append(1)
-        return scale * batch.reward
 
-    algorithm = pg.a2c(estimator, hidden=(), critic=None, optimizer="sgd")
-    first = pg.train(algorithm, ENV, steps=256)
-    pg.train(algorithm, ENV, steps=512, seed=1)
-    assert len(calls) == 1
-    scale = 0.0
-    assert (
-        first.curves["gradient_norm"][0] > 0 == pg.train(algorithm, ENV, steps=256).curves["gradient_norm"][0]
-    )
+def test_a_run_has_a_final_score_if_any_episode_ended():
+    run = pg.train(pg.a2c(hidden=(), num_envs=1, num_steps=50), "MountainCar-v0", steps=250)
+    assert np.isnan(run.curves["episode_return"][-1]) and "episode_return -200" in repr(run)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options", "message"),
+    [
+        (
+            pg.reinforce(),
+            {"env_params": {"max_steps_in_episode": 10**9}},
+            "1,000,000,000 steps is past the limit",
+        ),
+        (
+            pg.a2c(),
+            {"env_params": {"max_steps_in_episode": 10**9}, "eval_episodes": 1},
+            "steps is past the limit",
+        ),
+        (pg.a2c(hidden=(10**6, 10**6)), {}, "parameters is past the limit"),
+        (pg.dqn(buffer_size=10**9), {}, "buffer_size=1,000,000,000 is past the limit"),
+        (pg.dqn(buffer_size=10**8), {}, r"needs at least 4.\d GB, but this process has 3.0 GB"),
+        (pg.a2c(num_envs=10**8), {}, "needs at least .* GB, but this process has 3.0 GB"),
+    ],
+)
+def test_what_is_past_a_limit_is_refused_before_anything_compiles(
+    algorithm, options, message, compiles, monkeypatch
+):
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (3 * 10**9, -1))
+    for call in (pg.train, functools.partial(pg.sweep, seeds=2)):
+        with pytest.raises(pg.InputError, match=message):
+            call(algorithm, ENV, steps=1e10, **options)
+    assert compiles == []
 
 
 def test_results_grow_only_with_the_logging_points():
@@ -126,45 +146,6 @@ def test_x64_in_the_caller_changes_nothing():
     with jax.enable_x64(True):
         assert_same_bits(plain.curves, pg.train(walk(), ENV, steps=100).curves)
         assert jnp.zeros(1).dtype == np.float64
-
-
-def interrupted(algorithm, at, **options):
-    def stop(row):
-        if row["step"] == at:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        pg.train(algorithm, ENV, callback=stop, checkpoint_seconds=0, **options)
-
-
-def test_resuming_is_continuing(tmp_path):
-    algorithm, options = tiny(anneal=True), {"steps": 5120, "eval_episodes": 3}
-    whole, rows = pg.train(algorithm, ENV, **options), []
-    interrupted(algorithm, 2560, out=tmp_path, **options)
-    resumed = pg.train(algorithm, ENV, out=tmp_path, callback=rows.append, **options)
-    assert [row["step"] for row in rows] == [3072, 3584, 4096, 4608, 5120]
-    again = pg.train(algorithm, ENV, out=tmp_path, callback=rows.append, **options)
-    assert len(rows) == 5
-    for run in (resumed, again):
-        assert bits(run.state) == bits(whole.state)
-        assert_same_bits(run.curves, whole.curves)
-    assert_same_bits(pg.load(tmp_path).isel(seed=0), whole.curves)
-    with pytest.raises(pg.InputError, match="steps was 5120 and is now 10240"):
-        pg.train(algorithm, ENV, out=tmp_path, **options | {"steps": 10240})
-
-
-# After an error, Orbax's reads that are still under way complain of their closed event loop.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("damaged", ["_METADATA", "*.ocdbt", "d/*"])
-def test_a_cut_off_checkpoint_falls_back_to_the_one_before(tmp_path, damaged):
-    interrupted(walk(), 30, out=tmp_path, steps=50)
-    for file in (tmp_path / "checkpoints/seed-0/3").rglob(damaged):
-        file.write_bytes(file.read_bytes()[:10])
-    rows = []
-    with pytest.warns(UserWarning, match="Checkpoint 3.*damaged"):
-        run = pg.train(walk(), ENV, steps=50, out=tmp_path, callback=rows.append)
-    assert [row["step"] for row in rows] == [30, 40, 50]
-    assert_same_bits(run.curves, pg.train(walk(), ENV, steps=50).curves)
 
 
 def test_progress_is_shown_only_on_request_off_a_terminal(capsys):

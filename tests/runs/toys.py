@@ -65,6 +65,11 @@ def assert_same_bits(a, b):
     assert all(a[name].values.tobytes() == b[name].values.tobytes() for name in a.data_vars)
 
 
+def bits(state):
+    plain = jax.tree.leaves(state.replace(key=jax.random.key_data(state.key)))
+    return [np.asarray(leaf).tobytes() for leaf in plain]
+
+
 class Runs(list):
     """A callback that lists the (point, seed) of every run that was made."""
 
