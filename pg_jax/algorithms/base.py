@@ -156,6 +156,7 @@ class Algorithm(struct.PyTreeNode):
 
     def evaluate(self, agent: Agent, env: Env, key: Array, episodes: int, greedy: bool = True) -> Array:
         """The mean undiscounted return of `episodes` whole episodes, each of which counts once."""
+        env.require_fresh_episodes("evaluation")
         act = self.actor(agent, env)
 
         def act_greedily(obs: Any) -> Distribution:
@@ -207,6 +208,8 @@ class Algorithm(struct.PyTreeNode):
         return Optimizer(transformation, self.max_grad_norm, 1 - progress if self.anneal else 1.0)
 
     def _first_state(self, key: Array, env: Env, params: Any, opt_state: Any, memory: Any) -> State:
+        if not self.collector.resets:
+            env.require_fresh_episodes(self.name)
         key, start_key = jax.random.split(key)
         return State(
             key=key,

@@ -163,8 +163,9 @@ def episode_limit(env: Env, limit: int | None) -> int:
     limits = [steps for steps in (env.horizon, limit) if steps is not None]
     if not limits:
         raise InputError(
-            f"Whole episodes need a time limit, and {env.name} has none. Give it one, as in "
-            "mdp.replace(horizon=100), or cut the episodes of pg.reinforce with num_steps."
+            f"Whole episodes need a time limit, and {env.name} has none that its step is known to keep. "
+            "Give it one, as in mdp.replace(horizon=100), or truncate at params.max_steps_in_episode; or cut "
+            "the episodes of pg.reinforce with num_steps."
         )
     return min(limits)
 

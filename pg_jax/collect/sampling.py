@@ -43,9 +43,7 @@ def sample_batch(
     """
     rows = None if num_steps is None else checks.count("num_steps", num_steps)
     with float32():
-        # Importing gymnax and making an environment give arrays that outlast the caller's trace.
-        with jax.ensure_compile_time_eval():
-            env = make_env(env)
+        env = make_env(env)
         policy, collector = as_function(policy), collector_for(checks.count("num_envs", num_envs), rows)
         check_horizon(None if collector.resets else env.horizon)
         with same_code():

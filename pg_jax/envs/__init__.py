@@ -2,5 +2,6 @@
 
 from pg_jax.envs.adapter import Env, Outcome
 from pg_jax.envs.making import make_env
+from pg_jax.envs.protocol import Environment
 
-__all__ = ["Env", "Outcome", "make_env"]
+__all__ = ["Env", "Environment", "Outcome", "make_env"]

@@ -1,16 +1,20 @@
 """`Env`: a gymnax environment and its parameters as one pytree, with uniform shapes and types."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
 from pg_jax._util.checks import InputError
+from pg_jax.envs.protocol import FINAL, StepResult
+from pg_jax.envs.spaces import Actions, encoded
+from pg_jax.envs.unending import last_observation
 
 
 class Outcome(NamedTuple):
@@ -29,23 +33,28 @@ class Traits:
     """What is fixed about an environment.
 
     Attributes:
-        horizon: The time limit, or None.
-        num_actions: How many discrete actions there are; None where they are continuous.
-        action_shape: Of a continuous action, as the environment wants it.
+        horizon: The most steps in an episode, or None if no limit is known.
         classes: How many values a `Discrete` observation has; for a dictionary, (key, classes) pairs.
         plain_step: `step` is only `step_env`, the time limit and `reset_env`, so resets can be drawn ahead.
+        known_step: `step` is plain or gymnax's own, so its final observation is right, and no state lasts.
         truncation_gap: The least number of steps between two truncations.
         limit_is_end: The time limit is the task's natural end, though gymnax reports a truncation.
+        traced_params: `step_env` can take all parameters as JAX arrays.
+        dtypes: Of the leaves of (obs, state), where `reset` and `step` may differ in them.
+        lasting: State that has a bearing on the steps outlasts an episode.
     """
 
     name: str
     horizon: int | None
-    num_actions: int | None
-    action_shape: tuple[int, ...]
+    actions: Actions
     classes: Any
     plain_step: bool
+    known_step: bool
     truncation_gap: int
     limit_is_end: bool
+    traced_params: bool = True
+    dtypes: tuple[Any, ...] | None = None
+    lasting: bool = False
 
 
 class Env(struct.PyTreeNode):
@@ -61,7 +70,14 @@ class Env(struct.PyTreeNode):
     def params(self) -> Any:
         """The gymnax parameters."""
         tree, static = self.layout
-        return tree.unflatten([fixed if leaf is None else leaf for leaf, fixed in zip(self.leaves, static)])
+        return jax.tree.unflatten(
+            tree, [fixed if leaf is None else leaf for leaf, fixed in zip(self.leaves, static)]
+        )
+
+    @property
+    def array_params(self) -> Any:
+        """As gymnax's jitted `step` hands them to `step_env`. For a Python flag, `~flag` would be -2."""
+        return jax.tree.map(jnp.asarray if self.traits.traced_params else _as_numpy, self.params)
 
     @property
     def name(self) -> str:
@@ -73,77 +89,102 @@ class Env(struct.PyTreeNode):
 
     @property
     def num_actions(self) -> int | None:
-        return self.traits.num_actions
+        return self.traits.actions.number
 
     @property
     def action_size(self) -> int:
         """D, for continuous actions [D]."""
-        return math.prod(self.traits.action_shape)
+        return math.prod(self.traits.actions.shape)
 
     def action_bounds(self) -> tuple[Array, Array]:
         """The least and greatest continuous action, each [D]."""
         space = self.env.action_space(self.params)
-        low, high = (jnp.broadcast_to(jnp.float32(x), space.shape).ravel() for x in (space.low, space.high))
+        low, high = (
+            jnp.broadcast_to(jnp.float32(x), self.traits.actions.shape).ravel()
+            for x in (space.low, space.high)
+        )
         return low, high
+
+    @property
+    def action_type(self) -> tuple[tuple[int, ...], Any]:
+        """The shape and type of a policy's action."""
+        return ((), jnp.int32) if self.num_actions else ((self.action_size,), jnp.float32)
+
+    def with_traits(self, **changes: Any) -> "Env":
+        return self.replace(traits=dataclasses.replace(self.traits, **changes))
 
     def native_action(self, action: Array) -> Array:
         """An action as the environment takes it. gymnax checks no bounds, so they are applied here."""
-        if self.num_actions is not None:
-            return action.astype(jnp.int32)
-        return jnp.clip(jnp.ravel(action), *self.action_bounds()).reshape(self.traits.action_shape)
+        number, shape, dtype = self.traits.actions
+        if number is not None:
+            return action.astype(dtype)
+        low, high = self.action_bounds()
+        if not jnp.issubdtype(dtype, jnp.floating):
+            return (
+                jnp.clip(jnp.round(jnp.ravel(action)), jnp.ceil(low), jnp.floor(high))
+                .astype(dtype)
+                .reshape(shape)
+            )
+        return jnp.clip(jnp.ravel(action), low, high).reshape(shape)
 
     def encode(self, obs: Any) -> Any:
         """An observation as networks see it: floats in 32 bits, and one-hot where its space is `Discrete`."""
-        return _encode(obs, self.traits.classes)
+        return encoded(obs, self.traits.classes)
+
+    def blank_action(self) -> Array:
+        """Zeros shaped like a policy's action."""
+        return jnp.zeros(*self.action_type)
 
     def blank_obs(self) -> Any:
         """Zeros shaped like one encoded observation."""
         shapes = jax.eval_shape(lambda: self.reset(jax.random.key(0))[0])
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
+    def typed(self, obs: Any, state: Any) -> tuple[Any, Any]:
+        """In types that are the same at every step. A weak one would turn strong, and compile twice."""
+        leaves, tree = jax.tree.flatten((obs, state))
+        dtypes = self.traits.dtypes or map(jnp.result_type, leaves)
+        return jax.tree.unflatten(tree, [jnp.asarray(leaf, dtype) for leaf, dtype in zip(leaves, dtypes)])
+
     def reset(self, key: Array) -> tuple[Any, Any]:
         """The first (obs, state) of an episode."""
-        obs, state = self.env.reset(key, self.params)
-        # Weak types would turn strong on the first step, and cost a second compile.
-        return self.encode(obs), jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
+        obs, state = self.typed(*self.env.reset(key, self.params))
+        return self.encode(obs), state
+
+    def own_step(self, key: Array, state: Any, action: Array) -> StepResult:
+        """What the environment's `step` returns for a policy's action. A plain one leaves out the reset."""
+        action = self.native_action(action)
+        if not self.traits.plain_step:
+            return self.env.step(key, state, action, self.params)
+        params = self.array_params
+        obs, after, reward, terminated, _ = self.env.step_env(key, state, action, params)
+        return obs, after, reward, terminated, self.env.is_truncated(after, params), {FINAL: obs}
 
     def step(self, key: Array, state: Any, action: Array) -> Outcome:
         """One step. `restart` is None where the caller is to draw the reset itself."""
-        params, action = self.params, self.native_action(action)
-        if self.traits.plain_step:
-            obs, after, reward, terminated, _ = self.env.step_env(key, state, action, params)
-            truncated, restart = self.env.is_truncated(after, params), None
-        else:
-            result = self.env.step(key, state, action, params)
-            if len(result) != 6 or "final_observation" not in result[5]:
-                raise InputError(
-                    f"{self.name}.step must return (obs, state, reward, terminated, truncated, info) with "
-                    "info['final_observation'], as in gymnax 1.1."
-                )
-            first_obs, after, reward, terminated, truncated, info = result
-            obs, restart = info["final_observation"], (self.encode(first_obs), _like(after, state))
-        if jnp.size(reward) != 1:
-            raise InputError(f"{self.name} pays rewards of shape {jnp.shape(reward)}; one number is needed.")
+        shown, after, reward, terminated, truncated, info = self.own_step(key, state, action)
         reward = jax.lax.stop_gradient(jnp.asarray(reward, jnp.float32).reshape(()))
         terminated, truncated = (jnp.asarray(end, bool).reshape(()) for end in (terminated, truncated))
+        obs = info[FINAL]
+        if not self.traits.known_step:
+            last, _ = last_observation(self.env, obs, key, state, self.native_action(action), self.params)
+            obs = jax.tree.map(functools.partial(jnp.where, terminated | truncated), last, shown)
+        (obs, _), (shown, after) = self.typed(obs, after), self.typed(shown, after)
         if self.traits.limit_is_end:
             terminated |= truncated
-        return Outcome(self.encode(obs), _like(after, state), reward, terminated, truncated, restart)
+        restart = None if self.traits.plain_step else (self.encode(shown), after)
+        return Outcome(self.encode(obs), after, reward, terminated, truncated, restart)
+
+    def require_fresh_episodes(self, purpose: str) -> None:
+        """Refuses to start episodes from `reset` where the environment would have carried state into them."""
+        if self.traits.lasting:
+            raise InputError(
+                f"{self.name} keeps state from one episode to the next, as a normaliser or a curriculum "
+                f"does, but {purpose} starts every episode from a reset, which would lose it. Train on "
+                "segments, as pg.ppo does, and read episode_return. Or clear that state when an episode "
+                "ends; normalize_obs and normalize_rewards can stand in for a normaliser."
+            )
 
 
-def _like(state: Any, previous: Any) -> Any:
-    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, previous)
-
-
-def _encode(obs: Any, classes: Any) -> Any:
-    if isinstance(classes, int):
-        return jax.nn.one_hot(obs, classes, dtype=jnp.float32)
-    if classes and isinstance(obs, Mapping):
-        return {key: _encode(value, dict(classes).get(key)) for key, value in obs.items()}
-    return jax.tree.map(_narrowed, obs)
-
-
-def _narrowed(leaf: Any) -> Array:
-    """Integers and booleans stay as they are, since a policy may index with them."""
-    dtype = jnp.result_type(leaf)
-    return jnp.asarray(leaf, jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else dtype)
+def _as_numpy(leaf: Any) -> Any:
+    return np.asarray(leaf, jnp.result_type(leaf))[()] if isinstance(leaf, int) else leaf

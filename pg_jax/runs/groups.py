@@ -54,7 +54,7 @@ def applied(algorithm: Algorithm, env: Env, changes: Mapping[str, Any]) -> tuple
     own = {name: value for name, value in changes.items() if not name.startswith("env.")}
     of_env = {name.removeprefix("env."): value for name, value in changes.items() if name not in own}
     algorithm = read_algorithm(own.pop("algorithm", algorithm))
-    return algorithm.with_settings(own) if own else algorithm, make_env(env, of_env or None)
+    return algorithm.with_settings(own) if own else algorithm, make_env(env, of_env) if of_env else env
 
 
 def spelling(algorithm: Algorithm, env: Env, name: str) -> str:

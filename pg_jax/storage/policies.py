@@ -77,9 +77,9 @@ class TrainedPolicy:
         """The mean undiscounted return of fresh episodes, with the likeliest actions or sampled ones."""
         number = np.uint32(checks.number("seed", checks.count("seed", seed, 0), 0, 2**32 - 1))
         episodes, greedy = checks.count("episodes", episodes), checks.flag("greedy", greedy)
-        check_horizon(self.env.horizon)
-        with keyed_on(evaluation_code(self.algorithm, self.env, self.agent, episodes, greedy)):
-            return float(_evaluate(self.algorithm, self.agent, self.env, number, episodes, greedy))
+        check_horizon((env := make_env(self.env)).horizon)
+        with keyed_on(evaluation_code(self.algorithm, env, self.agent, episodes, greedy)):
+            return float(_evaluate(self.algorithm, self.agent, env, number, episodes, greedy))
 
     def save(self, path: Any) -> Path:
         """Writes the policy to the file `path`, or to policy.npz if that is a folder. Returns the file."""

@@ -181,6 +181,11 @@ class Impatient(Walk):
         return state.time >= 4
 
 
+class Restless(Walk):
+    def is_truncated(self, state, params):
+        return super().is_truncated(state, params) | (state.position == 2)
+
+
 class Reversed(FrozenLake):
     def step_env(self, key, state, action, params):
         return super().step_env(key, state, 3 - action, params)
@@ -212,6 +217,7 @@ def walk_value(floor=0, pays_time=False, limit=7, position=0, time=0):
         (Doubled(Walk()), 2 * walk_value()),
         (LogWrapper(Walk()), walk_value()),
         (Impatient(), walk_value(limit=4)),
+        (Doubled(Impatient()), 2 * walk_value(limit=4)),
     ],
 )
 def test_deterministic_environments_are_searched(env, value):
@@ -252,7 +258,7 @@ def test_a_subclass_gets_its_parents_law_only_with_its_parents_dynamics():
         (Reversed(), {}, "steps are random"),
         (FlattenObservationWrapper(Catch()), {}, "wrapper"),
         (StickyActionWrapper(Walk(), 0.25), {}, "steps are random"),
-        (Doubled(Impatient()), {}, "truncates"),
+        (Restless(), {}, "truncates"),
         ("FrozenLak-misc", {}, "Did you mean"),
         ("Blackjack", {}, "no transition table"),
         ("Taxi", {"env_params": {"fickle_passenger": True}}, "fickle"),

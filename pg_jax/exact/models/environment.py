@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
 
-from pg_jax._util.precision import float32
+from pg_jax.envs.protocol import gymnax_environments
 
 NO_LIMIT = int(np.iinfo(np.int32).max)
 
@@ -55,14 +54,6 @@ class PlainEnvironment:
     def is_truncated(self, state: EpisodeState, params: TimeLimit) -> Array:
         """Whether the time limit is reached."""
         return state.time >= params.max_steps_in_episode
-
-
-def gymnax_environments() -> Any:
-    """`gymnax.environments`. Importing it makes arrays, which must not pick up a caller's trace or x64."""
-    with float32(), jax.ensure_compile_time_eval():
-        import gymnax.environments
-
-    return gymnax.environments
 
 
 def to_jax(table: Any) -> Array:

@@ -15,12 +15,12 @@ from pg_jax._util.precision import float64, widen
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on
 from pg_jax.distributions import Gaussian
+from pg_jax.envs.protocol import gymnax_environments
 from pg_jax.exact.models import tables
 from pg_jax.exact.models.environment import (
     EpisodeState,
     PlainEnvironment,
     TimeLimit,
-    gymnax_environments,
     to_jax,
 )
 from pg_jax.exact.policies import Parameters, gradient_of

@@ -11,12 +11,12 @@ from jax import Array
 from scipy import sparse
 
 from pg_jax._util.checks import InputError, count
+from pg_jax.envs.protocol import gymnax_environments
 from pg_jax.exact.models import tables
 from pg_jax.exact.models.environment import (
     EpisodeState,
     PlainEnvironment,
     TimeLimit,
-    gymnax_environments,
     to_jax,
 )
 

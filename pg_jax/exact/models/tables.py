@@ -81,6 +81,8 @@ def observations(observation: Any, num_states: int) -> Any:
                 f"observation has shape {values.shape}, but needs one row for each of {num_states} states."
             )
         dtype = np.asarray(leaf).dtype
+        if dtype.kind in "iu" and np.abs(values).max(initial=0) > np.iinfo(np.int32).max:
+            raise InputError("observation holds integers that do not fit in int32. Number them anew.")
         return values.astype(np.int32 if dtype.kind in "iu" else dtype if dtype.kind == "f" else np.float32)
 
     return jax.tree.map(read, observation, is_leaf=lambda node: isinstance(node, list))
