@@ -113,7 +113,9 @@ def _curves(dataset: xr.Dataset, first: str, best: list[int]) -> Iterator[tuple[
         room = max(plots.MOST_LINES // values.sizes.get("probe", 1), 1)
         values = values.isel(point=sorted(best[:room]), probe=slice(plots.MOST_LINES), missing_dims="ignore")
         if np.isfinite(values).any() or (name == first and values.notnull().any()):
-            yield f"{name} against environment steps", plots.curves(values)
+            # A ratio with no lower bound: one run whose targets hardly vary would decide the mean.
+            statistic = "median" if name == "explained_variance" else "mean"
+            yield f"{name} against environment steps", plots.curves(values, statistic=statistic)
 
 
 def _sensitivities(scores: xr.DataArray, best: int) -> Iterator[tuple[str, Any]]:
