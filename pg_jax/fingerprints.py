@@ -6,6 +6,7 @@ A built-in part is not traced, and its code is "": it cannot change while the pr
 import dataclasses
 import numbers
 import types
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -53,9 +54,9 @@ def code_of(function: Any, *args: Any) -> str:
 
 
 @float32()
-def env_code(env: Env) -> str:
-    """Of the environment's reset, step and action bounds, with its attributes."""
-    return fingerprint(_attributes if _is_from_gymnax(env.env) else one_step, env).code
+def env_code(env: Env, used: Callable[[Env], Any] | None = None) -> str:
+    """Of the environment's reset, step and action bounds, or only of what is `used`, with its attributes."""
+    return fingerprint(_attributes if _is_from_gymnax(env.env) else used or one_step, env).code
 
 
 def one_step(env: Env) -> Any:

@@ -21,6 +21,9 @@ def refresh(constant: Any) -> None:
     is_narrow = isinstance(constant, np.ndarray) and constant.dtype in _NARROW
     if not is_narrow or not weakref.getweakrefcount(constant):
         return
+    # A source that needed no narrowing is only viewed.
+    if weakref.getweakrefcount(constant.base):
+        return
     if id(constant) not in _SOURCES:
         _SOURCES[id(constant)] = _source_of(constant)
         weakref.finalize(constant, _SOURCES.pop, id(constant))

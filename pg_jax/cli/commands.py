@@ -103,9 +103,13 @@ def _train(command: Train) -> int:
 
 
 def _sweep(command: Sweep) -> int:
+    from pg_jax.runs.hosts import together
+
     leads = process.join_hosts(command)
-    algorithm, env, options = _training(command)
-    options |= {"seeds": reading.seeds(command.seeds), "grid": reading.grid(command.grid)}
+    with together() as hosts:
+        algorithm, env, options = _training(command)
+        options |= {"seeds": reading.seeds(command.seeds), "grid": reading.grid(command.grid)}
+        hosts.gather(None)
     options |= {"save_policies": command.save_policies, "chunk_size": command.chunk_size}
     name = f"sweep-{algorithm.name}-{env.name}"
     results, out = _into(command.out, name, lambda out: pg.sweep(algorithm, env, out=out, **options))

@@ -55,7 +55,7 @@ def estimator_code(algorithm: PolicyGradient, env: Env, state: State, batch: Bat
 def acting_code(algorithm: Algorithm, env: Env, agent: Agent) -> str:
     """Of all that `algorithm.act` runs."""
     if _acts_as_built_in(algorithm):
-        return "" if env.num_actions else fingerprint(Env.action_bounds, env).code
+        return "" if env.num_actions else env_code(env, Env.action_bounds)
     return fingerprint(_acting, algorithm, env, agent).code
 
 
@@ -116,6 +116,9 @@ def _critic(algorithm: PolicyGradient, env: Env, state: State, batch: Batch) -> 
 
 def _optimizer(algorithm: Any, env: Env, state: State, other: State) -> Any:
     """The parameters of `other` stand in for gradients."""
+    critic = getattr(algorithm, "critic", None)
+    if is_built_in((algorithm.optimizer, critic and critic.optimizer)):
+        return algorithm.schedule(jnp.int32(state.steps[1]))
     learners: list[Any] = [(algorithm._optimizer(), state.agent.params, state.opt_state, other.agent.params)]
     if isinstance(algorithm, PolicyGradient) and state.memory.critic is not None:
         learners += [(algorithm._critic_optimizer(), *state.memory.critic, other.memory.critic.params)]

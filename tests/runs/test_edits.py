@@ -114,6 +114,15 @@ def test_an_edited_update_rule_is_refused(tmp_path):
         train(module, "shrunk", out=tmp_path)
 
 
+def test_an_edited_optimiser_is_refused(tmp_path):
+    module = defined(SOURCE + "scaled = optax.stateless(lambda g, _: jax.tree.map(lambda x: -RATE * x, g))")
+    module.own = pg.a2c(hidden=(), optimizer=module.scaled, num_envs=2, num_steps=4)
+    train(module, "own", out=tmp_path)
+    module.RATE = 0.5
+    with pytest.raises(pg.InputError, match="the code of the optimiser has changed"):
+        train(module, "own", out=tmp_path)
+
+
 def test_harmless_edits_do_not_block_a_resume(folder):
     source = SOURCE.replace("local", "other").replace("estimator", "renamed")
     module, rows = (
