@@ -74,7 +74,7 @@ def seeds(text: str) -> Any:
     """A count from "64", or seed numbers from "0-9", "3,5,8" or "7,"."""
     if not re.search(r",|\d-\d", text):
         return checks.count("seeds", text)
-    if re.search(r",0\d", text) or re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text.strip()):
+    if re.search(r",0\d", text) or re.fullmatch(r"[1-9],\d{3}", text.strip()):
         raise InputError(
             f"--seeds {text} could be a count or seed numbers. Write a count with no commas, as in 1000, or "
             "seed numbers with no leading zeros and a comma at the end, as in '1,100,'."

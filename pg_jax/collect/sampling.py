@@ -22,6 +22,7 @@ from pg_jax.policy import as_function
 from pg_jax.types import Collector, CriticFunction, Policy
 
 
+@same_code()
 def sample_batch(
     env: Any,
     policy: Any,
@@ -46,11 +47,10 @@ def sample_batch(
         env = make_env(env)
         policy, collector = as_function(policy), collector_for(checks.count("num_envs", num_envs), rows)
         check_horizon(None if collector.resets else env.horizon)
-        with same_code():
-            codes = [env_code(env)]
-            if not is_built_in((policy, critic)):
-                obs = fingerprint(Env.blank_obs, env).shapes
-                codes += [code_of(policy, params, obs), code_of(critic, obs)]
+        codes = [env_code(env)]
+        if not is_built_in((policy, critic)):
+            obs = fingerprint(Env.blank_obs, env).shapes
+            codes += [code_of(policy, params, obs), code_of(critic, obs)]
         key = _read_key(key, seed)
         with keyed_on(*codes):
             return _sample(

@@ -53,26 +53,7 @@ class Experiment:
     eval_greedy: bool
     probes: Any
     save_policies: bool
-
-    @functools.cached_property
-    @same_code()
-    def traced(self) -> list[Traced]:
-        """For each group. Tracing finds most mistakes, and shows whether any code has been edited."""
-        return [self._traced(group) for group in self.groups]
-
-    def _traced(self, group: Group) -> Traced:
-        if self.probes is not None:
-            self.probes.prepare(*group.one())
-        loop = loop_of(group.structure)
-        codes, shapes = dict(loop.codes), (loop.algorithm, loop.env)
-        if self.eval_episodes and not is_built_in(type(loop.algorithm)):
-            codes["evaluation"] = evaluation_code(
-                *shapes, loop.state.agent, self.eval_episodes, self.eval_greedy
-            )
-        if self.probes is not None:
-            with keyed_on(loop.key):
-                codes["probes"] = self.probes.code(*shapes, loop.state)
-        return Traced(loop, codes)
+    traced: list[Traced]
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -153,6 +134,7 @@ class Experiment:
         return np.array(numbers)
 
 
+@same_code()
 def read_experiment(
     algorithm: Any,
     env: Any,
@@ -166,7 +148,7 @@ def read_experiment(
     probes: Any,
     save_policies: Any,
 ) -> Experiment:
-    """Checks what `train` and `sweep` were given."""
+    """Checks what `train` and `sweep` were given, and traces it, which finds most mistakes."""
     algorithm, env = read_algorithm(algorithm), make_env(env, env_params)
     steps, log_points = checks.count("steps", steps), checks.count("log_points", log_points)
     if probes is not None and not hasattr(probes, "prepare"):
@@ -174,6 +156,7 @@ def read_experiment(
     grid = read_grid(grid, functools.partial(spelling, algorithm, env))
     groups = grouped(algorithm, env, grid)
     eval_episodes = checks.count("eval_episodes", eval_episodes, 0)
+    eval_greedy = checks.flag("eval_greedy", eval_greedy)
     for group in groups:
         _check_limits(*group.one(), eval_episodes)
     log_points = min(log_points, *(_most_updates(*group.one(), steps) for group in groups))
@@ -186,10 +169,24 @@ def read_experiment(
         groups,
         marks=[(point + 1) * steps // log_points for point in range(log_points)],
         eval_episodes=eval_episodes,
-        eval_greedy=checks.flag("eval_greedy", eval_greedy),
+        eval_greedy=eval_greedy,
         probes=probes,
         save_policies=checks.flag("save_policies", save_policies),
+        traced=[_traced(group, eval_episodes, eval_greedy, probes) for group in groups],
     )
+
+
+def _traced(group: Group, eval_episodes: int, eval_greedy: bool, probes: Any) -> Traced:
+    if probes is not None:
+        probes.prepare(*group.one())
+    loop = loop_of(group.structure)
+    codes, shapes = dict(loop.codes), (loop.algorithm, loop.env)
+    if eval_episodes and not is_built_in(type(loop.algorithm)):
+        codes["evaluation"] = evaluation_code(*shapes, loop.state.agent, eval_episodes, eval_greedy)
+    if probes is not None:
+        with keyed_on(loop.key):
+            codes["probes"] = probes.code(*shapes, loop.state)
+    return Traced(loop, codes)
 
 
 def _described(value: Any) -> Any:

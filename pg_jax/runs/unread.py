@@ -9,13 +9,14 @@ import numpy as np
 
 from pg_jax._util.checks import InputError
 from pg_jax._xla.jaxprs import inputs_read, inputs_used
-from pg_jax._xla.tracing import keyed_on
+from pg_jax._xla.tracing import keyed_on, same_code
 from pg_jax.fingerprints import is_built_in, one_step
 from pg_jax.runs.experiment import Experiment
 from pg_jax.runs.groups import flat
 from pg_jax.runs.loop import Loop
 
 
+@same_code()
 def check_grid_is_read(experiment: Experiment) -> None:
     """A setting passes if it matters at any point. Estimators, algorithms and other code always pass."""
     grid, loops = experiment.grid, {loop.structure: loop for loop, _ in experiment.traced}

@@ -19,7 +19,7 @@ from pg_jax._util.checks import InputError
 from pg_jax._util.keys import EVALUATION, key_of
 from pg_jax._util.precision import float32
 from pg_jax._xla.compiling import jit
-from pg_jax._xla.tracing import keyed_on, new_key
+from pg_jax._xla.tracing import keyed_on, new_key, same_code
 from pg_jax.algorithms.base import Agent, Algorithm, all_settings, read_algorithm
 from pg_jax.algorithms.recipes import RECIPES
 from pg_jax.envs import Env, make_env
@@ -73,6 +73,7 @@ class TrainedPolicy:
             return _act(self.algorithm, self.agent, self.env, obs, key, leads.pop())
 
     @float32()
+    @same_code()
     def evaluate(self, episodes: int = 100, *, seed: int = 0, greedy: bool = True) -> float:
         """The mean undiscounted return of fresh episodes, with the likeliest actions or sampled ones."""
         number = np.uint32(checks.number("seed", checks.count("seed", seed, 0), 0, 2**32 - 1))

@@ -227,3 +227,4 @@ def test_grids_split_only_outside_brackets():
     ]
     assert grid["hidden"] == ["(8,8)", "16"]
     assert [reading.seeds(text) for text in ("1e2", "7,", "0-2")] == [100, [7], [0, 1, 2]]
+    assert [reading.seeds(text) for text in ("100,200", "1,100,")] == [[100, 200], [1, 100]]
