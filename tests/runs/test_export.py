@@ -16,13 +16,13 @@ CASES = [(name, "CartPole-v1") for name in RECIPES] + [("ppo", "Pendulum-v1")]
 
 def faults(algorithm, env):
     (group,) = groups.grouped(algorithm, pg.make_env(env), read_grid(None, str))
-    one = loop.loop_of(group)
+    one = loop.loop_of(group.structure)
     shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((3, *x.shape), x.dtype), (list(group.structure.leaves), one.state)
+        lambda x: jax.ShapeDtypeStruct((3, *x.shape), x.dtype),
+        (list(group.structure.leaves), one.state, one.sums),
     )
-    chunk = jax.vmap(
-        functools.partial(one.advance, spans=jax.numpy.asarray(loop.span(0, 2**20, 2**21)[None]))
-    )
+    part = jax.tree.map(jax.numpy.asarray, loop.stretch(0, 2**20, [2**20], 2**21))
+    chunk = jax.vmap(functools.partial(one.advance, part=part))
     try:
         text = jax.export.export(jax.jit(chunk), platforms=("cuda", "tpu"))(*shapes).mlir_module()
     except (ValueError, NotImplementedError) as error:
