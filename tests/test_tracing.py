@@ -11,6 +11,7 @@ from gymnax.environments.classic_control import CartPole
 from scipy import sparse
 
 import pg_jax as pg
+from pg_jax._xla import tracing
 from pg_jax._xla.tracing import fingerprint, is_confirmed, keyed_on, same_code
 from pg_jax.algorithms.base import Agent
 from pg_jax.fingerprints import env_code, is_built_in
@@ -190,6 +191,15 @@ def test_the_exact_answer_follows_an_attribute_of_an_lqg():
     assert pg.exact.objective(lqg, linear, 0.0, gamma=1) == -1
     lqg.action_cost, lqg.horizon = 2 * lqg.action_cost, 3
     assert pg.exact.objective(lqg, linear, 0.0, gamma=1) == -6
+
+
+def test_repeated_checks_keep_few_traces_and_compile_nothing(monkeypatch, compiles):
+    pg.exact.gradient(*AT, gamma=1)
+    compiles.clear()
+    monkeypatch.setattr(tracing, "_MOST_TRACES", 20)
+    for _ in range(30):
+        assert pg.exact.gradient(*AT, gamma=1) == 0.25
+    assert tracing.trace_to_jaxpr.cache_info().currsize < 40 and compiles == []
 
 
 def test_a_block_of_the_same_code_traces_the_policy_once():

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+from jax._src.interpreters.partial_eval import trace_to_jaxpr
 
 from pg_jax._xla.hashing import UNCONFIRMED, program_hash
 
@@ -26,6 +27,8 @@ _BLOCK: contextvars.ContextVar[tuple[str, dict[Any, Any]] | None] = contextvars.
 )
 # A Hessian runs the rules that rules call.
 _ORDER = 2
+# Of some 7 kB each.
+_MOST_TRACES = 20_000
 
 
 class Fingerprint(NamedTuple):
@@ -43,9 +46,10 @@ def fingerprint(function: Callable[..., Any], *args: Any, **static: Any) -> Fing
     """
     leaves, tree = jax.tree.flatten(args)
     types = tuple(x if isinstance(x, jax.ShapeDtypeStruct) else _type_of(x) for x in leaves)
-    key, known = _BLOCK.get() or (new_key(), {})
+    key, known = _BLOCK.get() or _new_block()
     call = function, tree, types, tuple(static.items()), jax.enable_x64.value
     if call not in known:
+        _bound_memory()
         with keyed_on(key):
             trace = jax.make_jaxpr(lambda *args: function(*args, **static), return_shape=True)
             program, shapes = trace(*jax.tree.unflatten(tree, types))
@@ -64,8 +68,7 @@ def keyed_on(*codes: str) -> contextlib.AbstractContextManager[Any]:
 
 def new_key() -> str:
     """For `keyed_on`: one under which nothing was traced before now, or before this `same_code` block."""
-    block = _BLOCK.get()
-    return block[0] if block else f"new-{next(_UNUSED)}"
+    return (_BLOCK.get() or _new_block())[0]
 
 
 def current_key() -> str:
@@ -84,11 +87,21 @@ def same_code() -> Iterator[None]:
 
     Otherwise each call traces your policy or environment anew, to see whether it has been edited.
     """
-    before = _BLOCK.set(_BLOCK.get() or (new_key(), {}))
+    before = _BLOCK.set(_BLOCK.get() or _new_block())
     try:
         yield
     finally:
         _BLOCK.reset(before)
+
+
+def _new_block() -> tuple[str, dict[Any, Any]]:
+    return f"new-{next(_UNUSED)}", {}
+
+
+def _bound_memory() -> None:
+    """JAX keeps every trace under every key for good. Compiled programs do not need theirs."""
+    if trace_to_jaxpr.cache_info().currsize > _MOST_TRACES:
+        trace_to_jaxpr.cache_clear()
 
 
 def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
