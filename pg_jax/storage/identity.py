@@ -54,6 +54,10 @@ def differences(old: Any, new: Any, path: str = "", *, names: bool, absent: bool
     """
     if old == new:
         return
+    # Format 1 gives some objects as text: a repr, or only the name if they came up before.
+    is_text = not absent and isinstance(old, str) and isinstance(new, dict)
+    if is_text and (old == new.get("name") or not old.isidentifier()):
+        return
     within = functools.partial(differences, names=names, absent=absent)
     if isinstance(old, dict) and isinstance(new, dict) and (not names or old.get("name") == new.get("name")):
         for key in old | new:

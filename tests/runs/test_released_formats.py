@@ -16,6 +16,7 @@ import pytest
 import xarray as xr
 
 import pg_jax as pg
+from pg_jax.storage.identity import describe, differences
 
 FOLDER = Path(__file__).parent / "format-1"
 RELEASE = Path(__file__).parent / "release-0.1.0"
@@ -68,6 +69,12 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(tmp_path, name, env):
     assert_ends_as_the_release_did(run.curves, name)
     assert pg.train(algorithm, env, **options).curves.identical(run.curves)
     assert (out / "checkpoints/seed-0/2").is_dir()
+
+
+def test_objects_that_format_1_gave_as_text_show_no_difference():
+    old = {"first": {"name": "relu"}, "again": "relu", "dtype": "dtype('float32')", "critic": "value"}
+    new = describe({"first": jax.nn.relu, "again": jax.nn.relu, "dtype": np.dtype("f4"), "critic": pg.MLP(1)})
+    assert list(differences(old, new, names=True, absent=False)) == ["critic was value and is now MLP"]
 
 
 def test_an_unfinished_sweep_runs_only_what_is_missing(tmp_path):
