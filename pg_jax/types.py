@@ -4,7 +4,7 @@ T is time, B columns, S states, A discrete actions, K outcomes of an action, and
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 from jax import Array
@@ -54,7 +54,7 @@ class FiniteMDP(Protocol):
 class Collector(Protocol):
     """How a batch comes about. Training, probes and sampled checks `draw` it, and enumeration lists it.
 
-    It is a frozen dataclass, so that it can be a static argument and `dataclasses.replace` can resize it.
+    It is hashable, so that it can be a static argument of a compiled program.
     """
 
     @property
@@ -76,6 +76,11 @@ class Collector(Protocol):
     @property
     def loss_divisor(self) -> int:
         """The constant by which training divides the sum over a batch."""
+
+    def __hash__(self) -> int: ...
+
+    def resized(self, num_envs: int, num_steps: int | None) -> Self:
+        """The same kind, in another size."""
 
     def rows(self, env: "Env") -> int:
         """T."""

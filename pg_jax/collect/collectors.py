@@ -1,7 +1,7 @@
 """The ways to collect a batch. Each is a `types.Collector`."""
 
 import dataclasses
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from jax import Array
@@ -26,6 +26,9 @@ class Episodes:
     @property
     def loss_divisor(self) -> int:
         return self.num_envs
+
+    def resized(self, num_envs: int, num_steps: int | None) -> Self:
+        return type(self)(num_envs, num_steps)
 
     def rows(self, env: Env) -> int:
         return rollout.episode_limit(env, self.num_steps)
@@ -59,6 +62,9 @@ class Segments:
     @property
     def loss_divisor(self) -> int:
         return self.num_envs * self.num_steps
+
+    def resized(self, num_envs: int, num_steps: int | None) -> Self:
+        return type(self)(num_envs, num_steps or 0)
 
     def rows(self, env: Env) -> int:
         return self.num_steps

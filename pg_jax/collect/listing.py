@@ -115,5 +115,14 @@ def count_segments(mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, rows: i
     return float(np.sum(branches.T @ ways.sum(axis=0)))
 
 
+def count_batches(columns: float, batch_size: int, ordered: bool) -> float:
+    """How many tuples, or else multisets, of `batch_size` columns there are. Past 2^62 it is inf."""
+    if columns == math.inf:
+        return math.inf
+    ways = math.lgamma(columns + batch_size) - math.lgamma(columns) - math.lgamma(batch_size + 1)
+    log_count = batch_size * math.log(columns) if ordered else ways
+    return round(math.exp(log_count)) if log_count < 62 * math.log(2) else math.inf
+
+
 def _branches(mdp: FiniteMDP, probs: np.ndarray) -> Any:
     return flow_of(mdp, 1.0 * (probs[:, :, None] * mdp.probability > 0))

@@ -10,16 +10,18 @@ from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import configure
 from pg_jax.collect.assembly import TIME_LIMITS
+from pg_jax.collect.collectors import collector_for
 from pg_jax.estimators import labelled, reward_to_go
+from pg_jax.estimators.application import require_fit
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.methods.choice import measure
 from pg_jax.verification.methods.compiled import CompiledEstimator, own_errors
+from pg_jax.verification.methods.evidence import Evidence
 from pg_jax.verification.methods.job import Job, Options
 from pg_jax.verification.methods.recursion import multiple_of_reward_to_go, recurse
-from pg_jax.verification.methods.sampling import chunk_size
-from pg_jax.verification.problems.problem import World
-from pg_jax.verification.problems.reading import critics_meant, read_critic, world_of
-from pg_jax.verification.reporting.case import Evidence
+from pg_jax.verification.methods.sampling import chunk_of
+from pg_jax.verification.problems.reading import critics_meant, read_critic, read_subject
+from pg_jax.verification.problems.world import Use, World
 from pg_jax.verification.reporting.estimator_table import Comparison, Row
 
 _SAMPLED_ROWS = 2**20
@@ -39,6 +41,8 @@ def compare(
     method: str | None = None,
     episodes: int | None = None,
     seed: int = 0,
+    behaviour: Any = None,
+    num_steps: int | None = None,
 ) -> Comparison:
     """A table with a row for each estimator: exact wherever it can be, and with intervals elsewhere.
 
@@ -63,56 +67,64 @@ def compare(
         raise InputError(
             "compare needs one critic: 'exact', 'zero', 'wrong', a table, a function or a network."
         )
-    world = world_of(
-        "Catch-bsuite" if env is None else env,
-        policy,
-        params,
+    rows = None if num_steps is None else checks.count("num_steps", num_steps)
+    collector = collector_for(batch_size, rows)
+    for estimator in by_label.values():
+        require_fit(estimator, collector)
+    subject = read_subject("Catch-bsuite" if env is None else env, policy, params)
+    world = subject.world(
         gamma=checks.number("gamma", gamma, 0, 1),
-        discount_steps=checks.flag("discount_steps", discount_steps),
+        collector=collector,
+        warmup=rows or 0,
+        use=Use(checks.flag("discount_steps", discount_steps)),
+        behaviour=subject.read_behaviour(behaviour),
         own_critic=own_critic,
     )
     (critic,) = critics_meant(name or ("exact" if "exact" in world.critics else "fitted"), world)
-    jobs = [
-        Job(CompiledEstimator(each, world.function, world.discount_steps), critic, time_limit)
-        for each in by_label.values()
-    ]
+    jobs = [Job(CompiledEstimator(each, world.function), critic, time_limit) for each in by_label.values()]
 
-    drawn = world.draw(options.seed_for(), chunk_size(world, batch_size, options), batch_size)
-    arguments = world.episodes(drawn, critic, time_limit), world.params, world.gamma
+    members = chunk_of(world, options)
+    arguments = world, world.batch(world.draw(options.seed_for(), members.size), critic, time_limit), members
     with own_errors():
         # Compile side by side, and so also refuse a faulty estimator before any long work.
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda job: job.program(*arguments), jobs))
-        found = measure(world, batch_size, jobs, options)
-    rows = [
-        _row(name, _with_known_mean(evidence, world, batch_size, job), job.program.seconds(*arguments))
+            list(pool.map(lambda job: job.compiled(*arguments), jobs))
+        found = measure(world, jobs, options)
+    table = [
+        _row(name, *_with_known_mean(evidence, world, job, options), job.compiled.seconds(*arguments))
         for name, job, evidence in zip(by_label, jobs, found)
     ]
-    gradient = world.gradient(critic, time_limit)
-    length = None if gradient is None else norm(gradient)
-    return Comparison(world.name, world.gamma, batch_size, critic, time_limit, length, tuple(rows))
+    targets = world.targets(critic, time_limit)
+    return Comparison(
+        env=world.name,
+        gamma=world.gamma,
+        batch_size=batch_size,
+        critic=critic,
+        time_limit=time_limit,
+        gradient_norm=norm(targets[0]) if targets else None,
+        rows=tuple(table),
+        num_steps=rows,
+        ratio_range=world.ratio_range if world.off_policy else None,
+    )
 
 
-def _with_known_mean(found: Evidence, world: World, batch_size: int, job: Job) -> Evidence:
-    """A sampled variance with an exact mean, where that is a known multiple of `reward_to_go`'s."""
-    multiple = multiple_of_reward_to_go(job.program.estimator, batch_size)
+def _with_known_mean(found: Evidence, world: World, job: Job, options: Options) -> tuple[Evidence, str]:
+    """A sampled variance with an exact mean, where a formula gives that; and the method of the mean."""
+    multiple = multiple_of_reward_to_go(job.compiled.estimator, world.batch_size)
     if found.method == "sampling" and multiple is not None:
-        plain = job._replace(
-            program=CompiledEstimator(configure(reward_to_go), world.function, world.discount_steps)
-        )
+        plain = job._replace(compiled=CompiledEstimator(configure(reward_to_go), world.function))
         with contextlib.suppress(InputError):
-            return dataclasses.replace(
-                found, mean=multiple * recurse(world, batch_size, plain).mean, radius=0.0
-            )
-    return found
+            mean = multiple * recurse(world, plain, options).mean
+            return dataclasses.replace(found, mean=mean, radius=0.0), "formula"
+    return found, found.method
 
 
-def _row(name: str, found: Evidence, seconds: float) -> Row:
-    spread = found.variance_interval
+def _row(name: str, found: Evidence, bias_method: str, seconds: float) -> Row:
+    spread, rest = found.variance_interval, (seconds, found.batches, bias_method)
     if found.gradient_radius is not None:
-        return Row(name, found.method, None, None, found.variance, spread, None, None, seconds, found.batches)
+        return Row(name, found.method, None, None, found.variance, spread, None, None, *rest)
     if not found.is_finite:
-        return Row(name, found.method, math.inf, None, math.inf, None, math.inf, None, seconds, found.batches)
+        return Row(name, found.method, math.inf, None, math.inf, None, math.inf, None, *rest)
     low, high = max(found.bias - found.radius, 0), found.bias + found.radius
     return Row(
         estimator=name,
@@ -125,4 +137,5 @@ def _row(name: str, found: Evidence, seconds: float) -> Row:
         mse_interval=spread and (spread[0] + low**2, spread[1] + high**2),
         seconds=seconds,
         batches=found.batches,
+        bias_method=bias_method,
     )

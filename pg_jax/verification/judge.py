@@ -1,93 +1,184 @@
-"""`Check`: one estimator with the caller's choices, run on worlds to give cases and then a report."""
+"""`Judge`: one estimator with the caller's choices, run on a suite's worlds to give cases and a report."""
 
+import dataclasses
 import functools
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 from pg_jax._util.configured import Configured
 from pg_jax._util.labels import label
 from pg_jax.collect.assembly import TIME_LIMITS
 from pg_jax.estimators import as_estimator
+from pg_jax.estimators.application import require_fit
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.methods.choice import measure
-from pg_jax.verification.methods.compiled import CompiledEstimator, own_errors
-from pg_jax.verification.methods.enumeration import Batches
+from pg_jax.verification.methods.compiled import CompiledEstimator, Refusal, own_errors
+from pg_jax.verification.methods.enumeration import mean_without_tail
+from pg_jax.verification.methods.evidence import EXACT_TOLERANCE
 from pg_jax.verification.methods.job import Job, Options
-from pg_jax.verification.problems.problem import World
+from pg_jax.verification.problems.battery_mdps import TINY_REWARDS
 from pg_jax.verification.problems.reading import critics_meant
+from pg_jax.verification.problems.suite import Suite
 from pg_jax.verification.problems.tabular import TableWorld
-from pg_jax.verification.reporting.case import EXACT_TOLERANCE, Case
-from pg_jax.verification.reporting.conditions import conditions_of
+from pg_jax.verification.problems.world import World
+from pg_jax.verification.reporting.case import Case
+from pg_jax.verification.reporting.conditions import Condition, conditions_of
+from pg_jax.verification.reporting.formatting import listed, percent
 from pg_jax.verification.reporting.mistakes import ADVICE, TIME_LIMIT, mistakes_in
 from pg_jax.verification.reporting.report import Report
+from pg_jax.verification.reporting.segment_mistakes import segment_mistakes
 
-# The part of the sampling budget for a case that is shown but does not count.
-_SIDE_SHARE = 1 / 16
+# The part of the sampling budget for a case that is shown but does not count, and for an extra world.
+_SIDE_SHARE, _EXTRA_SHARE = 1 / 16, 1 / 64
+# New worlds that a condition is tried on.
+_TRIALS = 8
+# Compiling releases the interpreter's lock.
+_THREADS = 3
 
 
-class Check:
+class Judge:
     """The verdict concerns `critic` ("any", "own" or a built-in one) against `time_limit`."""
 
     def __init__(self, estimator: Configured, critic: str, time_limit: str, options: Options) -> None:
         self.estimator, self.critic, self.time_limit, self.options = estimator, critic, time_limit, options
-        self._program = functools.cache(functools.partial(CompiledEstimator, estimator))
+        self._compiled = functools.cache(functools.partial(CompiledEstimator, estimator))
 
-    def cases(self, world: World, batch_size: int) -> list[Case]:
-        """Every critic against both targets. Raises `Refusal` if the estimator cannot be traced."""
+    def report(self, suite: Suite) -> Report:
+        """The verdict on the suite's worlds, with its diagnosis."""
+        groups = suite.groups()
+        for group in groups:
+            self._compiled_for(group[0])  # before the threads would each make their own
+        with ThreadPoolExecutor(_THREADS) as pool:
+            attempts = list(zip(groups, pool.map(self._attempt, groups)))
+        for group, outcome in attempts:
+            if isinstance(outcome, Refusal) and (other := suite.instead_of(group[0])):
+                attempts.append((other, self._attempt(other)))
+        cases = [case for _, outcome in attempts if isinstance(outcome, list) for case in outcome]
+        refusals = [(group[0], outcome) for group, outcome in attempts if isinstance(outcome, Refusal)]
+        if not cases:
+            with own_errors():
+                raise min(refusals, key=lambda pair: pair[0].batch_size != 2)[1]
+        skipped = [f"{_shape(world)}, where it raised {_first_line(each.error)}" for world, each in refusals]
+        cases, left_out, notes = self._deciding(cases)
+        return self._diagnosed(cases, suite, skipped + left_out, notes)
+
+    def cases(self, world: World, settings: list[tuple[str, str]] | None = None) -> list[Case]:
+        """By default every critic against both targets. Raises `Refusal` if the estimator refuses."""
+        require_fit(self.estimator, world.collector)
         chosen = critics_meant(self.critic, world)
-        settings = [
-            (critic, limit) for critic in dict.fromkeys(chosen + world.critics) for limit in TIME_LIMITS
-        ]
+        settings = settings or list(itertools.product(dict.fromkeys(chosen + world.critics), TIME_LIMITS))
 
         def same_as(critic: str, limit: str) -> tuple[str, str]:
-            return critic, limit if world.meets_limit and critic != "zero" else self.time_limit
+            matters = world.meets_limit and (critic != "zero" or world.use.in_recipe)
+            return critic, limit if matters else self.time_limit
 
-        program = self.program(world)
-        jobs = [
-            Job(program, critic, limit, 1.0 if critic in chosen and limit == self.time_limit else _SIDE_SHARE)
-            for critic, limit in dict.fromkeys(same_as(*setting) for setting in settings)
-        ]
-        found = {
-            job[1:3]: evidence for job, evidence in zip(jobs, measure(world, batch_size, jobs, self.options))
-        }
+        def share(critic: str, limit: str) -> float:
+            counts = critic in chosen and limit == self.time_limit
+            return _EXTRA_SHARE if world.is_extra else 1.0 if counts else _SIDE_SHARE
+
+        distinct = dict.fromkeys(same_as(*setting) for setting in settings)
+        jobs = [Job(self._compiled_for(world), *setting, share(*setting)) for setting in distinct]
+        found = dict(zip(distinct, measure(world, jobs, self.options)))
         limits = self.options.tolerance, self.options.level
-        return [
-            Case(world, batch_size, *setting, found[same_as(*setting)], *limits, self._again)
-            for setting in settings
-        ]
+        return [Case(world, *setting, found[same_as(*setting)], *limits, self._again) for setting in settings]
 
-    def program(self, world: World) -> CompiledEstimator:
-        return self._program(world.function, world.discount_steps)
+    def _compiled_for(self, world: World) -> CompiledEstimator:
+        return self._compiled(world.function, bool(world.use.entropy_bonus))
 
-    def counts(self, case: Case) -> bool:
-        """Whether the verdict concerns `case`."""
+    def _attempt(self, group: list[World]) -> list[Case] | Refusal:
+        try:
+            return [case for world in group for case in self.cases(world)]
+        except Refusal as refusal:
+            return refusal
+
+    def _counts(self, case: Case) -> bool:
         return case.time_limit == self.time_limit and self.critic in ("any", case.critic)
 
-    def report(self, cases: list[Case], skipped: list[str]) -> Report:
-        """The verdict on `cases`, with its diagnosis."""
-        on_target = [case for case in cases if case.time_limit == self.time_limit]
-        chosen = [case for case in on_target if self.counts(case)]
-        is_biased = any(case.verdict == "biased" for case in chosen)
-        mistakes = mistakes_in(on_target) if is_biased else []
+    def _deciding(self, cases: list[Case]) -> tuple[list[Case], list[str], list[str]]:
+        """`cases` without the worlds where sampling showed no bias and need not decide; and what to say."""
+        counted = [case for case in cases if self._counts(case)]
+        biased = {case.world for case in counted if case.verdict == "biased"}
+        sampled = [case for case in counted if case.method == "sampling" and case.world not in biased]
+        has_exact = any(case.method != "sampling" for case in counted)
+        # Random noise of an everyday size drowns a gradient of 1e-6 at any budget, and leaves no verdict.
+        drowned = {c.world for c in sampled if c.name == TINY_REWARDS and c.verdict == "inconclusive"}
+        extra = {
+            c.world for c in sampled if c.world.is_extra or (has_exact and c.evidence.sampled == "orders")
+        }
+        if len(extra | drowned) == len({case.world for case in counted}):
+            return cases, [], []
         notes = []
+        if fixed := [c for c in sampled if c.world in extra and not c.name.startswith("random")]:
+            least = {
+                size: min(c.ruled_out for c in fixed if c.batch_size == size)
+                for size in {c.batch_size for c in fixed}
+            }
+            why = "batch.key" if fixed[0].evidence.sampled == "keys" else "the order of the columns"
+            bounds = listed([f"{percent(bound)} at B = {size}" for size, bound in sorted(least.items())])
+            notes.append(
+                f"The estimate depends on {why}, so some further cases were sampled. They showed no bias, "
+                f"and do not count. The sharpest rule out one above {bounds}."
+                if fixed[0].evidence.sampled != "batches"
+                else f"A distant acting policy was sampled, which rules out a bias above {bounds}."
+            )
+        skipped = [f"the MDP with {TINY_REWARDS}, where the estimator's own noise drowns the gradient."]
+        return [c for c in cases if c.world not in extra | drowned], skipped * bool(drowned), notes
+
+    def _diagnosed(
+        self, cases: list[Case], suite: Suite | None, skipped: list[str], notes: list[str]
+    ) -> Report:
+        on_target = [case for case in cases if case.time_limit == self.time_limit]
+        report = Report(
+            label(self.estimator),
+            tuple(case for case in cases if self._counts(case)),
+            tuple(case for case in cases if not self._counts(case)),
+            skipped=tuple(skipped),
+        )
+        is_biased = report.verdict == "biased"
+        mistakes = self._mistakes(on_target) if is_biased else []
         if not is_biased and all(case.batch_size == 1 for case in cases):
             notes.append("Only B = 1 was checked, where no bias from comparing episodes can show.")
         if TIME_LIMIT not in mistakes and self._ignores_tail(cases):
             if self.time_limit == "terminal":
-                notes.append(f'Under time_limit="bootstrap": {TIME_LIMIT}. {ADVICE[TIME_LIMIT]}')
+                notes.insert(0, f'Under time_limit="bootstrap": {TIME_LIMIT}. {ADVICE[TIME_LIMIT]}')
             elif is_biased:
                 mistakes.append(TIME_LIMIT)
-        return Report(
-            label(self.estimator),
-            tuple(chosen),
-            tuple(case for case in cases if case not in chosen),
-            tuple(conditions_of(on_target) if is_biased else ()),
-            tuple(mistakes),
-            tuple(skipped),
-            tuple(notes),
+        conditions = []
+        if is_biased and suite is not None:
+            conditions = conditions_of(on_target, functools.partial(self._fresh_cases, suite))
+        return dataclasses.replace(
+            report, conditions=tuple(conditions), mistakes=tuple(mistakes), notes=tuple(notes)
+        )
+
+    def _mistakes(self, cases: list[Case]) -> list[str]:
+        episodes = [case for case in cases if not case.world.collector.resets]
+        segments = [case for case in cases if case.world.collector.resets]
+        failing = [case for case in segments if case.verdict == "biased" and self._counts(case)]
+        exact = [case for case in episodes if case.critic == "exact" and not case.off_policy]
+        is_sound = bool(exact) and all(case.verdict == "unbiased" for case in exact)
+        at_edges = segment_mistakes(failing, self._compiled_for(cases[0].world), is_sound)
+        return mistakes_in(episodes or segments) + at_edges
+
+    def _fresh_cases(self, suite: Suite, condition: Condition) -> list[Case]:
+        """New cases that meet `condition`, up to the first that is biased."""
+        cases: list[Case] = []
+        for world in suite.fresh():
+            critics = dict.fromkeys(critics_meant(self.critic, world) + world.critics)
+            if settings := [(critic, self.time_limit) for critic in critics if condition(world, critic)]:
+                cases += self.cases(world, settings)
+            if len({case.world for case in cases}) == _TRIALS or any(c.verdict == "biased" for c in cases):
+                break
+        return (
+            cases
+            if len({case.world for case in cases}) > 1 or any(c.verdict == "biased" for c in cases)
+            else []
         )
 
     def _ignores_tail(self, cases: list[Case]) -> bool:
-        """Whether an exact critic serves under "terminal" only, and its tail goes unread."""
-        exact = [case for case in cases if case.critic == "exact" and not case.off_policy]
+        """Whether an exact critic serves whole episodes under "terminal" only, and its tail is unread."""
+        exact = [
+            c for c in cases if c.critic == "exact" and not c.off_policy and not c.world.collector.resets
+        ]
         failing = [case for case in exact if case.verdict != "unbiased"]
         if not failing or any(case.time_limit == "terminal" for case in failing):
             return False
@@ -95,13 +186,20 @@ class Check:
         if case.method != "enumeration" or not case.evidence.is_finite:
             return False
         assert isinstance(case.world, TableWorld)
-        mean = Batches(case.world, case.batch_size).mean_without_tail(
-            Job(self.program(case.world), "exact", "bootstrap")
-        )
+        mean = mean_without_tail(case.world, Job(self._compiled_for(case.world), "exact", "bootstrap"))
         return norm(mean - case.evidence.mean) <= EXACT_TOLERANCE * case.evidence.bias
 
     def _again(self, case: Case, estimator: object) -> Report:
         estimator = self.estimator if estimator is None else as_estimator(estimator)
-        check = Check(estimator, case.critic, case.time_limit, self.options)
+        judge = Judge(estimator, case.critic, case.time_limit, self.options)
         with own_errors():
-            return check.report(check.cases(case.world, case.batch_size), [])
+            return judge._diagnosed(judge.cases(case.world), None, [], [])
+
+
+def _shape(world: World) -> str:
+    rows = f" with {world.listed_rows} rows" if isinstance(world, TableWorld) else ""
+    return f"B = {world.batch_size}{rows}"
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

@@ -1,45 +1,118 @@
-"""What a recipe brings to `verify`: its estimator and settings, and the bias that each of them causes."""
+"""What a recipe brings to `verify`: how it collects, its first update, and the bias of each of its habits."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import Configured
-from pg_jax.estimators import as_estimator, normalized, reward_to_go
+from pg_jax._util.keys import key_of
+from pg_jax._util.precision import float32, widen
+from pg_jax._xla.compiling import jit
+from pg_jax.envs import Env, make_env
+from pg_jax.estimators import normalized, reward_to_go
+from pg_jax.exact.models.mdp import TabularMDP
+from pg_jax.types import Params, Recipe
+from pg_jax.verification.problems.parameters import is_network
+from pg_jax.verification.problems.reading import Subject, read_subject
+from pg_jax.verification.problems.suite import Question
+from pg_jax.verification.problems.world import World
 from pg_jax.verification.reporting.formatting import percent
 from pg_jax.verification.reporting.mistakes import MISSING_DISCOUNT
 from pg_jax.verification.reporting.report import Report
 
-_SETTINGS = ("gamma", "critic", "time_limit", "discount_steps")
+# Verifies an estimator on a question, with the recipe's critic or with one that is named.
+Verify = Callable[[Any, Question, str | None], Report]
 
 
-def recipe_settings(recipe: Any) -> dict[str, Any]:
-    """The keywords of `verify` that `recipe` stands for."""
-    if not all(hasattr(recipe, name) for name in ("estimator", *_SETTINGS)):
-        raise InputError(
-            "verify needs an estimator function, a built-in's name or a policy-gradient recipe such as "
-            f"pg.ppo(), but got a {type(recipe).__name__}."
-        )
-    return {name: getattr(recipe, name) for name in _SETTINGS} | {"critic": recipe.critic or "zero"}
+def recipe_subject(recipe: Recipe, env: Any, policy: Any, params: Params) -> Subject:
+    """The environment with the recipe's policy, unless another is given, and as the recipe bounds it."""
+    subject = read_subject(env, recipe.policy if policy is None else policy, params)
+    if subject.mdp.num_actions is not None:
+        return subject
+    bounded = dataclasses.replace(recipe, policy=subject.policy)  # type: ignore[type-var]
+    return subject._replace(policy=bounded.policy_function(make_env(subject.mdp)))
 
 
-def recipe_notes(
-    recipe: Any, report: Report, check: Callable[[Any, bool], Report], discount_steps: bool
-) -> Iterator[str]:
-    """Each source of bias alone, and what is not covered. `check(estimator, discount_steps)` verifies."""
-    estimator = as_estimator(recipe.estimator)
-    inner = _before_normalizing(estimator)
-    if report.verdict == "biased" and not discount_steps:
-        yield f"discount_steps=False ({MISSING_DISCOUNT}), alone: {_found(check(reward_to_go, False))}."
-    if report.verdict == "biased" and inner is not None:
-        yield f"Normalising the weights, alone: {_found(check(normalized(reward_to_go), True))}."
-    if report.verdict == "biased" and (inner is not None or not discount_steps):
-        alone = check(inner or estimator, True)
-        yield f"{alone.estimator}, alone: {_found(alone)}."
-    yield (
-        "This is the direction of the recipe's first step on a fresh batch. Not covered: clipping, reused "
-        "minibatches, the entropy bonus, stale acting policies, scaling of inputs, and the optimiser."
+def first_update(
+    recipe: Recipe, subject: Subject, question: Question, behaviour: Params, has_own_start: bool, seed: int
+) -> World:
+    """The batch of `train`'s first update: from resets, and with the recipe's networks as they start.
+
+    `has_own_start` says that the policy is the recipe's, and that no parameters were given for it.
+    """
+    critic = question.own_critic
+    is_learned = recipe.critic is not None and critic is recipe.critic.network and is_network(critic)
+    if has_own_start or is_learned:
+        mdp = subject.mdp
+        # Only the shapes matter here, and whole episodes would insist on a time limit.
+        env = make_env(mdp.replace(horizon=mdp.horizon or 1) if isinstance(mdp, TabularMDP) else mdp)
+        with float32():
+            params, critic_params = widen(jit(functools.partial(_start, recipe, env, seed))())
+        subject = subject._replace(params=params) if has_own_start else subject
+        critic = functools.partial(critic.apply, critic_params) if is_learned else critic
+    (collector,) = question.collectors
+    return subject.world(
+        gamma=question.gamma, collector=collector, use=question.use, behaviour=behaviour, own_critic=critic
     )
+
+
+def _start(recipe: Recipe, env: Env, seed: int) -> tuple[Params, Params]:
+    state = recipe.init(key_of(seed), env)
+    return state.agent.params, state.memory.critic and state.memory.critic.params
+
+
+def recipe_notes(recipe: Recipe, question: Question, report: Report, verify: Verify) -> Iterator[str]:
+    """Each source of bias alone, and what is not covered."""
+    if report.verdict == "biased":
+        yield from _sources(recipe, question, report, verify)
+    (collector,) = question.collectors
+    over = f"the {collector.num_envs} x {collector.num_steps} steps" if collector.resets else "the episodes"
+    yield (
+        f"This is what the recipe hands to its update rule on a fresh batch, as a mean over {over}, against "
+        "the true gradient. Not covered: the clipping of ratios and of the gradient's norm, reused "
+        "minibatches, a trust region, the scaling of observations and rewards, and the optimiser."
+    )
+
+
+def _sources(recipe: Recipe, question: Question, report: Report, verify: Verify) -> Iterator[str]:
+    """Each habit is checked with `reward_to_go` and an exact critic, which bring no bias of their own."""
+    use, (collector,) = question.use, question.collectors
+    plain = dataclasses.replace(
+        question, use=use._replace(discount_steps=True, entropy_bonus=0), acting=(False,)
+    )
+    habits: dict[str, tuple[Any, dict[str, Any]]] = {}
+    if any(case.world.cuts_episodes for case in report.cases):
+        habits[f"Cutting episodes at num_steps={collector.num_steps}"] = (
+            reward_to_go,
+            {"collectors": (collector,)},
+        )
+        plain = dataclasses.replace(plain, collectors=(collector.resized(collector.num_envs, None),))
+    if not use.discount_steps:
+        habits[f"discount_steps=False ({MISSING_DISCOUNT})"] = (
+            reward_to_go,
+            {"use": use._replace(entropy_bonus=0)},
+        )
+    if inner := _before_normalizing(recipe.estimator):
+        habits["Normalising the weights"] = normalized(reward_to_go), {}
+    if use.entropy_bonus:
+        habits[f"entropy_bonus={use.entropy_bonus:g}"] = (
+            reward_to_go,
+            {"use": use._replace(discount_steps=True)},
+        )
+    if any(question.acting):
+        habits["A stale acting policy"] = inner or recipe.estimator, {"acting": (True,)}
+    checks = [(name, estimator, changes, "exact") for name, (estimator, changes) in habits.items()]
+    for name, estimator, changes, critic in [
+        *checks,
+        *[("", inner or recipe.estimator, {}, None)] * bool(habits),
+    ]:
+        try:
+            alone = verify(estimator, dataclasses.replace(plain, **changes), critic)
+        except InputError:
+            continue  # There is no exact critic here, or no time limit for whole episodes.
+        yield f"{name or alone.estimator}, alone: {_found(alone)}."
 
 
 def _before_normalizing(estimator: Configured) -> Configured | None:
@@ -51,7 +124,10 @@ def _before_normalizing(estimator: Configured) -> Configured | None:
 
 def _found(report: Report) -> str:
     if report.verdict != "biased":
-        return report.verdict
+        return report.verdict + (
+            f" to within {percent(report.ruled_out)}" if report.method == "sampling" else ""
+        )
     angle = max(case.angle or 0 for case in report.cases if case.verdict == "biased")
     unless = f", but unbiased where {' or '.join(report.conditions)}" if report.conditions else ""
-    return f"biased by up to {percent(report.relative_bias)} and {angle:.1f} degrees{unless}"
+    mistakes = f" ({'; '.join(report.mistakes)})" if report.mistakes else ""
+    return f"biased by up to {percent(report.relative_bias)} and {angle:.1f} degrees{mistakes}{unless}"

@@ -1,4 +1,4 @@
-"""The battery against planted bugs, and against sound estimators that look wrong."""
+"""The battery's whole episodes against planted bugs, and against sound estimators that look wrong."""
 
 import jax
 import jax.numpy as jnp
@@ -132,7 +132,7 @@ BUGS = {
 @pytest.mark.parametrize("name", BUGS)
 def test_planted_bug_is_biased_and_diagnosed(name):
     estimator, keywords, mistakes, condition = BUGS[name]
-    report = pg.verify(estimator, **keywords)
+    report = pg.verify(pg.whole_episodes(estimator), **keywords)
     assert report.verdict == "biased"
     assert list(report.mistakes) == mistakes
     assert condition is None or condition in report.conditions
@@ -185,12 +185,12 @@ SOUND = {
 
 @pytest.mark.parametrize("name", SOUND)
 def test_sound_but_odd_estimator_is_unbiased(name):
-    report = pg.verify(SOUND[name])
+    report = pg.verify(pg.whole_episodes(SOUND[name]))
     assert (report.verdict, report.method, report.mistakes) == ("unbiased", "enumeration", ())
 
 
 def test_python_loop_over_time_is_unbiased_but_never_bootstraps():
-    report = pg.verify(python_loop, batch_size=3)
+    report = pg.verify(pg.whole_episodes(python_loop), batch_size=3)
     assert report.verdict == "unbiased"
     assert TIME_LIMIT in report.notes[0]
     assert {case.batch_size for case in report.cases} == {3}

@@ -1,146 +1,143 @@
-"""Running an estimator on every possible batch. If it is randomised, only its keys are sampled."""
+"""Running an estimator on every possible batch. Its keys, if it reads them, are sampled.
+
+Large batches are listed as multisets, where the estimate does not depend on the order of the columns. That
+is tested on every multiset. Where it fails, every order is listed if they are few enough, and else sampled.
+"""
 
 import dataclasses
-import math
-from collections.abc import Iterator
 
 import numpy as np
 
+from pg_jax.batch import Batch
 from pg_jax.verification.methods import bounds
+from pg_jax.verification.methods.batches import Batches, begins_ordered
 from pg_jax.verification.methods.bounds import Tally
-from pg_jax.verification.methods.compiled import Episodes
+from pg_jax.verification.methods.evidence import EXACT_TOLERANCE, Evidence, evidence_in
 from pg_jax.verification.methods.job import Job, Options
-from pg_jax.verification.problems.paths import MAX_ROWS, Paths
-from pg_jax.verification.problems.problem import World
-from pg_jax.verification.problems.tabular import TableWorld
-from pg_jax.verification.reporting.case import EXACT_TOLERANCE, Evidence
+from pg_jax.verification.problems.tabular import TableWorld, fits
 
-MAX_WORK = 2**34  # rows x parameters
 _FLOAT32 = float(np.finfo(np.float32).eps)
+# Two orders of one batch agree up to the rounding of sums: this many times the arithmetic's precision.
+_ROUNDINGS = 1e3
 
 
-def can_list(world: World, batch_size: int, most_rows: int = MAX_ROWS) -> bool:
-    """Whether the batches are few enough to list. They are only counted."""
-    if not isinstance(world, TableWorld):
-        return False
-    log_rows = batch_size * math.log(world.num_episodes) + math.log(world.listed_rows * batch_size)
-    return log_rows <= math.log(min(most_rows, MAX_WORK / world.size))
-
-
-class Batches:
-    """Every ordered tuple of B episodes, by number, with its `probability`."""
-
-    def __init__(self, world: TableWorld, batch_size: int) -> None:
-        self.world, self.batch_size = world, batch_size
-        self.chunk = world.chunk(world.listed_rows, batch_size)
-        self.probability = np.ones(1)
-        for _ in range(batch_size):
-            self.probability = np.outer(self.probability, world.listing.probability).ravel()
-
-    def paths(self, numbers: np.ndarray) -> Paths:
-        """Up to `chunk` batches, repeated to fill a chunk so that every call has one shape."""
-        base = len(self.world.listing.probability)
-        digits = np.resize(numbers, self.chunk)[:, None] // base ** np.arange(self.batch_size)[::-1] % base
-        return self.world.listing.paths(digits)
-
-    def chunks(self) -> Iterator[tuple[Paths, np.ndarray]]:
-        """All batches, with the probabilities of those in each chunk that are not there only to fill it."""
-        for start in range(0, len(self.probability), self.chunk):
-            probability = self.probability[start : start + self.chunk]
-            yield self.paths(start + np.arange(len(probability))), probability
-
-    def mean_without_tail(self, job: Job) -> np.ndarray:
-        """The estimator's mean [P] if the critic is as in `job`, except that it is 0 at the time limit."""
-        world, tally = self.world, Tally()
-        for paths, probability in self.chunks():
-            episodes = world.episodes(paths, job.critic, job.time_limit).ending_at("terminal")
-            tally.add(job.program(episodes, world.params, world.gamma)[: len(probability)], probability)
-        return tally.mean
-
-    def example(self, job: Job) -> Episodes:
-        """One batch, for its shapes."""
-        paths = self.world.listing.paths(np.zeros((1, self.batch_size), int))
-        return self.world.episodes(paths, job.critic, job.time_limit)
-
-
-def enumerate_batches(
-    world: TableWorld, batch_size: int, jobs: list[Job], options: Options
-) -> list[Evidence]:
+def enumerate_batches(world: TableWorld, jobs: list[Job], options: Options) -> list[Evidence]:
     """The evidence for each job."""
-    batches = Batches(world, batch_size)
-    exact = {
-        job: Tally() for job in jobs if not job.program.is_randomized(batches.example(job), world.params)
-    }
-    for paths, probability in batches.chunks() if exact else ():
-        for job, tally in exact.items():
-            estimates = job.program(
-                world.episodes(paths, job.critic, job.time_limit), world.params, world.gamma
-            )
-            tally.add(estimates[: len(probability)], probability)
-    return [
-        _allowing_for_casts(_evidence(world, job, "enumeration", exact[job]), batches, job)
-        if job in exact
-        else _sample_keys(batches, job, options)
-        for job in jobs
-    ]
+    batches = Batches(world, begins_ordered(world))
+    return [_listed(batches, job, options) for job in jobs]
 
 
-def _evidence(world: TableWorld, job: Job, method: str, tally: Tally) -> Evidence:
-    target = job.critic, job.time_limit
-    return Evidence(
-        method, tally.mean, world.gradient(*target), tally.spread, world.magnitude(*target), tally.count
+def mean_without_tail(world: TableWorld, job: Job) -> np.ndarray:
+    """The estimator's mean [P] if the critic is as in `job`, except that it is 0 at the time limit."""
+    batches, tally = Batches(world, begins_ordered(world)), Tally()
+    for numbers in _in_chunks(len(batches.probability), batches.chunk):
+        columns, members = batches.arguments(batches.members(numbers), job.critic, job.time_limit)
+        columns = columns.replace(next_value=np.where(columns.truncated, 0, np.asarray(columns.next_value)))
+        tally.add(job.compiled(world, columns, members)[: len(numbers)], batches.probability[numbers])
+    return tally.mean
+
+
+def _listed(batches: Batches, job: Job, options: Options) -> Evidence:
+    world = batches.world
+    if job.compiled.is_randomized(world, _example(batches, job)):
+        return _partly_sampled(batches, job, options, "keys")
+    tally = _in_every_order(batches, job) if batches.ordered else _if_symmetric(batches, job, options)
+    if tally is None and not fits(world, ordered=True):
+        return _partly_sampled(batches, job, options, "orders")
+    if tally is None:
+        tally = _in_every_order(batches := Batches(world, ordered=True), job)
+    found = evidence_in(
+        world, job, options, "enumeration", tally.mean, tally.spread, len(batches.probability)
     )
-
-
-def _allowing_for_casts(found: Evidence, batches: Batches, job: Job) -> Evidence:
-    """Where estimates dwarf their mean, float32's rounding alone can pass the tolerance."""
-    in_doubt = (
-        EXACT_TOLERANCE * found.unit < found.bias <= EXACT_TOLERANCE * found.unit + _FLOAT32 * found.size
-    )
-    if in_doubt and job.program.is_single_precision(batches.example(job), batches.world.params):
+    # Where estimates dwarf their mean, float32's rounding alone can pass the tolerance.
+    in_doubt = 0 < found.bias - EXACT_TOLERANCE * found.unit <= _FLOAT32 * found.size
+    if in_doubt and job.compiled.is_single_precision(world, _example(batches, job)):
         return dataclasses.replace(found, precision=_FLOAT32)
     return found
 
 
-def _sample_keys(batches: Batches, job: Job, options: Options) -> Evidence:
+def _in_every_order(batches: Batches, job: Job) -> Tally:
+    tally = Tally()
+    for numbers in _in_chunks(len(batches.probability), batches.chunk):
+        tally.add(_estimates(batches, job, batches.members(numbers)), batches.probability[numbers])
+    return tally
+
+
+def _if_symmetric(batches: Batches, job: Job, options: Options) -> Tally | None:
+    """The sum over multisets, or None if any of them gives another estimate once it is shuffled."""
+    world, tally, rng = batches.world, Tally(), np.random.default_rng(options.seed)
+    precision = float(np.finfo(np.float64).eps)
+    for numbers in _in_chunks(len(batches.probability), batches.chunk // 2):
+        # The room that is left in a chunk goes to further shuffles.
+        repeated = np.resize(np.arange(len(numbers)), batches.chunk - len(numbers))
+        members = batches.members(numbers)
+        estimates = _estimates(
+            batches, job, np.concatenate([members, rng.permuted(members[repeated], axis=1)])
+        )
+        in_order, shuffled = estimates[: len(numbers)], estimates[len(numbers) :]
+        if not np.isfinite(in_order).all():
+            tally.add(in_order, batches.probability[numbers])
+            continue
+        size = np.abs(in_order).max() + world.magnitude(job.critic, job.time_limit)
+        change = np.abs(shuffled - in_order[repeated]).max() / (_ROUNDINGS * size or 1)
+        if precision < change <= _FLOAT32 and job.compiled.is_single_precision(world, _example(batches, job)):
+            precision = _FLOAT32 / 100
+        if not change <= precision:
+            return None
+        tally.add(in_order, batches.probability[numbers])
+    return tally
+
+
+def _partly_sampled(batches: Batches, job: Job, options: Options, what: str) -> Evidence:
     world = batches.world
-    most = options.most_batches(world.listed_rows, batches.batch_size, world.cost, job.share)
+    most = options.most_batches(world.listed_rows, world.batch_size, world.cost, job.share)
     size = most // 64 if options.stop_early else most
     for look in range(bounds.LOOKS):
-        found = _with_keys(batches, job, size, options, look)
+        found = dataclasses.replace(_in_pairs(batches, job, size, options, look), sampled=what)
         # Past this point the whole budget could not show even a bias of ten times the gradient.
         hopeless = found.radius * size / most > 10 * found.unit
-        if size >= most or hopeless or found.verdict(options.tolerance) != "inconclusive":
+        if found.batches >= most or hopeless or found.verdict(options.tolerance) != "inconclusive":
             break
         wanted = 0.6 * found.tolerance(options.tolerance) * found.unit
-        size = bounds.next_size(size, most, look, found.radius, wanted)
+        size = bounds.next_size(found.batches, most, look, found.radius, wanted)
     return found
 
 
-def _with_keys(batches: Batches, job: Job, size: int, options: Options, look: int) -> Evidence:
-    """Each batch gets pairs of keys in proportion to its probability. A pair shows the keys' noise alone."""
-    world, tally = batches.world, Tally()
-    pairs = np.maximum(np.ceil(max(size, 2 * bounds.LEAST_REPLICATES) / 2 * batches.probability), 1).astype(
-        int
-    )
+def _in_pairs(batches: Batches, job: Job, size: int, options: Options, look: int) -> Evidence:
+    """Each batch gets pairs of draws in proportion to its probability. A pair shows their noise alone.
+
+    A draw is a key and, for a multiset, an order.
+    """
+    tally, rng = Tally(), np.random.default_rng(options.seed_for(look))
+    pairs = np.ceil(max(size, 2 * bounds.LEAST_REPLICATES) / 2 * batches.probability).clip(1).astype(int)
     ends = np.cumsum(pairs)
     noise = largest = 0.0
-    for start in range(0, ends[-1], batches.chunk):
-        numbers = np.searchsorted(ends, np.arange(start, min(start + batches.chunk, ends[-1])), side="right")
-        episodes = world.episodes(batches.paths(numbers), job.critic, job.time_limit)
+    for places in _in_chunks(ends[-1], batches.chunk // 2):
+        numbers = np.searchsorted(ends, places, side="right")
+        members = np.tile(batches.members(numbers), (2, 1))
+        members = members if batches.ordered else rng.permuted(members, axis=1)
+        estimates = _estimates(batches, job, members, options.seed_for(look, places[0]))
         weights = batches.probability[numbers] / (2 * pairs[numbers])
-        one, other = (
-            job.program(episodes, world.params, world.gamma, options.seed_for(look, start, side))[
-                : len(numbers)
-            ]
-            for side in range(2)
-        )
-        tally.add(one, weights)
-        tally.add(other, weights)
+        tally.add(estimates, np.tile(weights, 2))
         with np.errstate(all="ignore"):
-            shares = weights * np.linalg.norm(one - other, axis=1)
+            shares = weights * np.linalg.norm(np.subtract(*np.split(estimates, 2)), axis=1)
         noise, largest = noise + float(np.sum(shares**2)), max(largest, float(shares.max()))
-    found = _evidence(world, job, "sampling", tally)
-    # Even if no key has made a difference so far, a rare one still might.
-    largest = max(largest, max(found.size, bounds.norm(found.gradient)) / tally.count)
+    found = evidence_in(batches.world, job, options, "sampling", tally.mean, tally.spread, tally.count)
+    # Even if no draw has made a difference so far, a rare one still might.
+    draws = 2 / np.max(batches.probability / pairs)
+    largest = max(largest, max(found.size, bounds.norm(found.gradient)) / draws)
     return dataclasses.replace(found, radius=bounds.radius(noise, largest, options.level))
+
+
+def _estimates(batches: Batches, job: Job, members: np.ndarray, seed: int = 0) -> np.ndarray:
+    arguments = batches.arguments(members, job.critic, job.time_limit)
+    return job.compiled(batches.world, *arguments, seed)[: len(members)]
+
+
+def _example(batches: Batches, job: Job) -> Batch:
+    """Columns, for their shapes."""
+    return batches.arguments(np.zeros((1, 1), int), job.critic, job.time_limit)[0]
+
+
+def _in_chunks(count: int, size: int) -> list[np.ndarray]:
+    return np.split(np.arange(count), range(size, count, size))

@@ -15,7 +15,7 @@ LEVEL = 0.001
 class Job(NamedTuple):
     """One estimator with one critic and target. If sampled, it gets `share` of the budget."""
 
-    program: CompiledEstimator
+    compiled: CompiledEstimator
     critic: str
     time_limit: str
     share: float = 1.0
@@ -27,6 +27,7 @@ class Options:
 
     Attributes:
         rows: Without `episodes`, the sampling budget of a small problem in rows, padding included.
+        up_to_scale: Only the direction counts.
         stop_early: Sampling stops as soon as there is a verdict.
     """
 
@@ -37,6 +38,7 @@ class Options:
     seed: int = 0
     rows: int = 2**23
     stop_early: bool = True
+    up_to_scale: bool = False
 
     @classmethod
     def read(cls, tolerance: Any, level: Any, method: Any, episodes: Any, seed: Any) -> "Options":

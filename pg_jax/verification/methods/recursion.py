@@ -11,35 +11,37 @@ from pg_jax import estimators
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import Configured
 from pg_jax._util.trees import flatten
+from pg_jax.exact.segments import at_times
 from pg_jax.exact.variance import moments
-from pg_jax.verification.methods.job import Job
-from pg_jax.verification.problems.problem import World
-from pg_jax.verification.problems.tabular import TableWorld, at_times
-from pg_jax.verification.reporting.case import Evidence
+from pg_jax.verification.methods.evidence import Evidence, evidence_in
+from pg_jax.verification.methods.job import Job, Options
+from pg_jax.verification.problems.tabular import TableWorld
+from pg_jax.verification.problems.world import World
 
 
-def recurse(world: World, batch_size: int, job: Job) -> Evidence:
+def recurse(world: World, job: Job, options: Options) -> Evidence:
     """The evidence for `job`, or an `InputError` that says why there is no recursion for it."""
-    estimator = job.program.estimator
+    estimator = job.compiled.estimator
     form = _form(estimator)
-    if form is None or not isinstance(world, TableWorld) or world.off_policy:
+    if form is None or not isinstance(world, TableWorld) or not _is_plain(world):
         raise InputError(
-            f"There is no recursion for {estimator.name} here. It needs a TabularMDP, on-policy episodes and "
-            "a built-in estimator of the reward-to-go, baseline, TD or GAE kind."
+            f"There is no recursion for {estimator.name} here. It needs a TabularMDP, whole on-policy "
+            "episodes and a built-in estimator of the reward-to-go, baseline, TD or GAE kind."
         )
-    horizon, table = world.mdp.horizon, world.target(job.critic, job.time_limit).outputs["value"]
+    horizon, table = world.mdp.horizon, world.outputs(job.critic, job.time_limit)["value"]
     values = table[0].copy() if horizon is None else at_times(table, np.arange(horizon + 1))
     if "lam" not in form:
         # It subtracts no baseline, and reads the critic only to complete a return at the time limit.
         values[: None if horizon is None else -1] = 0
-    settings = {"time_limit": job.time_limit, "discount_steps": world.discount_steps, **form}
+    settings = {"time_limit": job.time_limit, "discount_steps": world.use.discount_steps, **form}
     mean, variance = moments(
         world.mdp, world.function, world.params, gamma=world.gamma, values=values, **settings
     )
-    target = job.critic, job.time_limit
-    return Evidence(
-        "recursion", flatten(mean), world.gradient(*target), variance / batch_size, world.magnitude(*target)
-    )
+    return evidence_in(world, job, options, "recursion", flatten(mean), variance / world.batch_size)
+
+
+def _is_plain(world: TableWorld) -> bool:
+    return not (world.off_policy or world.collector.resets or world.cuts_episodes or world.use.entropy_bonus)
 
 
 def multiple_of_reward_to_go(estimator: Configured, batch_size: int) -> float | None:

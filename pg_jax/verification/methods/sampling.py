@@ -1,8 +1,10 @@
 """Sampling: whole batches as replicates, each paired with `reward_to_go` on the same episodes."""
 
+import dataclasses
 import functools
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -11,20 +13,24 @@ from pg_jax._util.configured import configure
 from pg_jax.estimators import importance_sampling, reward_to_go
 from pg_jax.verification.methods import bounds
 from pg_jax.verification.methods.bounds import Tally, norm
-from pg_jax.verification.methods.compiled import CompiledEstimator
+from pg_jax.verification.methods.compiled import CompiledEstimator, side_by_side
+from pg_jax.verification.methods.evidence import Evidence, evidence_in
 from pg_jax.verification.methods.job import Job, Options
-from pg_jax.verification.problems.problem import World
-from pg_jax.verification.reporting.case import Evidence
+from pg_jax.verification.problems.world import World
 
 
 class Trial:
     """One job's running test. It grows from look to look until there is a verdict or the budget is spent."""
 
-    def __init__(self, world: World, batch_size: int, job: Job, options: Options) -> None:
-        self.job, self.options = job, options
-        self.gradient = world.gradient(job.critic, job.time_limit)
+    def __init__(self, world: World, job: Job, options: Options) -> None:
+        self.world, self.job, self.options, batch_size = world, job, options, world.batch_size
+        self.has_target = bool(world.targets(job.critic, job.time_limit))
+        self.reference_mean = world.reference_mean(job.critic, job.time_limit)
+        # With no exact target, the reference has to stand for it.
+        self.standing_for_target = world.reference_critic(job.critic, job.time_limit)
+        self.reference_critic = job.critic if self.has_target else self.standing_for_target or job.critic
         self.magnitude = world.magnitude(job.critic, job.time_limit)
-        # What one episode that has not been seen could add to its batch's estimate.
+        # What one column that has not been seen could add to its batch's estimate.
         self.reach = 2 * self.magnitude * world.largest_score / batch_size
         self.own, self.reference, self.difference = Tally(), Tally(), Tally()
         self.most = options.most_batches(world.rows, batch_size, world.cost, job.share)
@@ -41,6 +47,8 @@ class Trial:
         if self.own.count < self.size:
             return
         found = self.evidence()
+        # A match with a stand-in for the target decides nothing, however long it is sampled.
+        found = dataclasses.replace(found, misses_target=False)
         self.is_open = self.own.count < self.most and found.verdict(self.options.tolerance) == "inconclusive"
         if self.is_open:
             wanted = 0.6 * found.tolerance(self.options.tolerance) * found.unit
@@ -50,54 +58,70 @@ class Trial:
     def evidence(self) -> Evidence:
         level = self.options.level / 3  # one share for each of the three tallies
         reach = max(self.reach, self.reference.largest)
-        mean, radius = self.own.mean, self.difference.radius(level, reach)
-        gradient, gradient_radius = self.reference.mean, self.reference.radius(level, reach)
-        if self.gradient is not None:
-            # If even the reference misses the exact gradient, something rare has not been seen.
-            miss = norm(gradient - self.gradient)
-            gradient, direct = self.gradient, self.own.radius(level, self.reach)
-            mean, radius = (gradient + self.difference.mean, radius) if radius < direct else (mean, direct)
-            radius += 2 * miss if miss > gradient_radius else 0.0
-        return Evidence(
-            "sampling",
-            mean,
-            gradient,
-            self.own.variance,
-            self.magnitude,
+        mean, paired = self.own.mean, self.difference.radius(level, reach)
+        doubt, variance = self.reference.radius(level, reach), self.own.variance
+        if self.has_target:
+            radius = self.own.radius(level, self.reach)
+            if self.reference_mean is not None:
+                if paired < radius:
+                    mean, radius = self.reference_mean + self.difference.mean, paired
+                # If even the reference misses its exact mean, something rare has not been seen.
+                miss = norm(self.reference.mean - self.reference_mean)
+                radius += 2 * miss if miss > doubt else 0.0
+            found = evidence_in(self.world, self.job, self.options, "sampling", mean, variance)
+        else:
+            # Another multiple of the reference does not cancel its noise.
+            radius = self.own.radius(level, reach) + doubt if self.options.up_to_scale else paired
+            found = Evidence(
+                "sampling",
+                mean,
+                self.reference.mean,
+                variance,
+                self.magnitude,
+                gradient_radius=doubt,
+                up_to_scale=self.options.up_to_scale,
+                misses_target=self.standing_for_target is None,
+            )
+        return dataclasses.replace(
+            found,
             batches=self.own.count,
             radius=radius,
-            gradient_radius=gradient_radius if self.gradient is None else None,
             variance_interval=self.own.variance_interval,
             reference_variance=self.reference.variance,
         )
 
 
-def chunk_size(world: World, batch_size: int, options: Options) -> int:
-    """How many batches are drawn at once."""
-    most = options.most_batches(world.rows, batch_size, world.cost, share=1.0)
-    return min(world.chunk(world.rows, batch_size), most)
+def chunk_of(world: World, options: Options) -> np.ndarray:
+    """The members [N, B] of the batches that are drawn at once."""
+    most = options.most_batches(world.rows, world.batch_size, world.cost, share=1.0)
+    return side_by_side(min(world.chunk(world.rows), most), world.batch_size)
 
 
-def sample_batches(world: World, batch_size: int, jobs: list[Job], options: Options) -> list[Evidence]:
-    """The evidence for each job. All see the same episodes, a chunk at a time."""
+def sample_batches(world: World, jobs: list[Job], options: Options) -> list[Evidence]:
+    """The evidence for each job. All see the same columns, a chunk at a time."""
     sound = configure(importance_sampling if world.off_policy else reward_to_go)
-    reference = CompiledEstimator(sound, world.function, discount_steps=True)
-    trials = [Trial(world, batch_size, job, options) for job in jobs]
+    reference, members = CompiledEstimator(sound, world.function), chunk_of(world, options)
+    trials = [Trial(world, job, options) for job in jobs]
     for chunk in itertools.count():
         running = [trial for trial in trials if trial.is_open]
         if not running:
             break
-        drawn = world.draw(options.seed_for(chunk, 0), chunk_size(world, batch_size, options), batch_size)
-        complete = functools.lru_cache(maxsize=1)(functools.partial(world.episodes, drawn))
-        references: dict[str | None, np.ndarray] = {}
+        drawn = world.draw(options.seed_for(chunk, 0), members.size)
+        complete = functools.lru_cache(maxsize=2)(functools.partial(world.batch, drawn))
+        references: dict[Any, np.ndarray] = {}
         for trial in running:
-            program, critic, time_limit, _ = trial.job
-            arguments = complete(critic, time_limit), world.params, world.gamma
-            tail = critic if time_limit == "bootstrap" else None  # all that the reference reads of a critic
+            compiled, critic, time_limit, _ = trial.job
+            estimates = compiled(world, complete(critic, time_limit), members, options.seed_for(chunk, 1))
+            # All that the reference reads of a critic is its value where a return is cut.
+            is_cut = time_limit == "bootstrap" or world.collector.resets
+            tail = (trial.reference_critic, time_limit) if is_cut else None
             if tail not in references:
-                references[tail] = reference(*arguments)
+                columns = complete(trial.reference_critic, time_limit)
+                if not world.use.discount_steps:
+                    columns = columns.replace(step_weight=world.gamma ** np.asarray(columns.time, np.float64))
+                references[tail] = reference(world, columns, members)
                 _require_finite(references[tail], world)
-            trial.add(program(*arguments, options.seed_for(chunk, 1)), references[tail])
+            trial.add(estimates, references[tail])
     return [trial.evidence() for trial in trials]
 
 

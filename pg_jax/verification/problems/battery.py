@@ -1,115 +1,262 @@
-"""The awkward MDPs behind `verify(estimator)`.
+"""`Battery`: fixed awkward cases, and then a seeded random search, in a few shapes that share compiles."""
 
-They share one policy, one number of states and one shape [T, B] for each batch size, so that an estimator
-compiles three times. Rewards and discounts are exact in float32, so that a cast loses next to nothing.
-"""
-
+import dataclasses
 import functools
+import math
+import zlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from pg_jax.distributions import Categorical
-from pg_jax.exact.models.mdp import TabularMDP
+from pg_jax._util.checks import InputError
+from pg_jax.collect.listing import count_batches, law_after
+from pg_jax.critics import named_outputs
+from pg_jax.types import Collector, Observation
+from pg_jax.verification.problems import battery_mdps
+from pg_jax.verification.problems.battery_mdps import EPISODES, LONG_PAIRS, LONG_SEGMENT, MORE_EPISODES, Entry
+from pg_jax.verification.problems.parameters import critic_function, perturbed
+from pg_jax.verification.problems.suite import Question
+from pg_jax.verification.problems.table_critics import Outputs, Predictor
 from pg_jax.verification.problems.tabular import TableWorld
+from pg_jax.verification.problems.world import Use, World
 
-TINY_REWARDS = "tiny rewards"
-
-_END = 3
-# For each live state and action: the next state, or two that can follow.
-_LOOPS = [[1, (0, _END), _END], [(2, 0), _END, 1], [0, _END, (_END, _END)]]
-_ENDLESS = [[1, 2, 0], [2, 0, 1], [0, 0, 2]]
-_LADDER = [[1, (1, 2), _END], [2, (2, _END), _END], [_END, (_END, _END), _END]]
-_THIN = [[1, _END, _END], [2, _END, _END], [0, _END, _END]]
-_THINNER = [[1, _END], [2, _END], [0, _END]]
-_FORK = [[1, 2, _END], [0, _END, 1], [_END, 0, _END]]
-_BANDIT = [[(_END, _END), _END, (_END, _END)]] * 3
-
-_FEATURES = np.array([[1.0, -0.5, 0.25], [-0.75, 1.0, 0.5], [0.25, 0.75, -1.25], [-0.5, -1.0, -0.25]])
-_ROWS = {1: 132, 2: 4, 3: 3}
-
-
-class Entry(NamedTuple):
-    """One MDP of the battery. Rewards are `offset + spread * normal`; `push` favours the first action."""
-
-    name: str
-    moves: list[list[Any]]
-    horizon: int | None
-    gamma: float
-    batch_size: int
-    spread: float = 1.0
-    offset: float = 0.0
-    push: float = 0.0
-    starts: int = 1
-    aliased: bool = False
+_LARGE = 8
+# T for each B of the default verdict. Whole episodes and segments of one shape share a compile.
+_ROWS = {1: 132, 2: 4, 3: 3, 8: 4, 16: 4, 64: 3}
+_SHORT = 4
+# Random cases for a budget of 1, and the most that are drawn to find some that meet a condition.
+_SEARCHED, _MOST_FRESH = 12, 160
+# Rows in all batches together: of a fixed case, and of a random one.
+_FIXED_ROWS, _RANDOM_ROWS = 2**20, 2**16
+_RARITIES = 2.0**-20, 1.0, 2.0**-10, 1.0, 2.0**-17
+_SPREADS = 2.0**-20, 0.25, 1.0, 1.0, 4.0, 32.0, 1e3, 1e6
+# Taken off one action's logit by the acting policy, which makes that action's ratio about 100.
+_AVERSION = 5.0
+# From this push on, the first action is taken so often in a row that the policy must not be moved far.
+_CORRIDOR_PUSH = 4.0
 
 
-ENTRIES = (
-    Entry("long corridor", _THIN, 132, 127 / 128, 1, offset=0.5, push=6.0),
-    Entry("long corridor with costs", _THIN, 70, 1.0, 1, spread=30.0, offset=-60.0, push=5.0, aliased=True),
-    Entry("loops, mostly padding", _LOOPS, 4, 0.625, 1, starts=2),
-    Entry("loops", _LOOPS, 4, 0.875, 2),
-    Entry("aliased states", _LOOPS, 3, 1.0, 2, starts=2, aliased=True),
-    Entry("large rewards", _LOOPS, 3, 0.9375, 2, spread=1e6, starts=2),
-    Entry(TINY_REWARDS, _LOOPS, 3, 0.5, 2, spread=1e-6),
-    Entry("fixed length, negative rewards", _ENDLESS, 3, 0.75, 2, offset=-3.0, starts=2),
-    Entry("no time limit, peaked policy", _LADDER, None, 0.8125, 2, spread=4.0, push=2.5),
-    Entry("bandit", _BANDIT, None, 1.0, 3, offset=1.0, starts=2),
-    Entry("fork", _FORK, 3, 0.75, 3, spread=0.375),
-    Entry("fork with large rewards", _FORK, 2, 1.0, 3, spread=1e3, offset=500.0, starts=2),
-)
-# For an estimator that refuses B = 1. With three actions, pairs of long episodes would be too many.
-LONG_PAIRS = Entry("long corridor, in pairs", _THINNER, 66, 63 / 64, 2, offset=0.5, push=4.5)
+class Shape(NamedTuple):
+    """A collector, and the rows to which its batches are padded."""
+
+    collector: Collector
+    rows: int
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.rows, self.collector.num_envs
 
 
-def bent_policy(params: dict[str, Array], obs: Array) -> Categorical:
-    """A softmax over a small network: non-linear, and far from uniform at the battery's parameters."""
-    hidden = obs @ params["hidden"]
-    return Categorical((hidden * jax.lax.rsqrt(1 + jnp.square(hidden))) @ params["output"] + params["bias"])
+@dataclasses.dataclass(eq=False)
+class BatteryWorld(TableWorld):
+    """`padded_rows` gives several MDPs one shape. `seed` is that of the wrong critic."""
+
+    padded_rows: int = 0
+    seed: int = 0
+    is_random: bool = False
+    most_ordered_rows: int = _FIXED_ROWS
+
+    most_rows = _FIXED_ROWS
+    chunk_rows = 2**13
+
+    def _rows_for(self, longest: int) -> int:
+        return self.padded_rows
+
+    def _spoiled(self, exact: Outputs) -> np.ndarray:
+        # Each entry errs at its own scale, so that a rare large reward does not drown the others.
+        sizes = np.abs(exact["q_values"]).max(axis=0) + np.abs(exact["value"]).max()
+        rng = np.random.default_rng(self.seed)
+        return rng.uniform(0.25, 1.25) * exact["q_values"] + sizes * rng.normal(0.2, 0.4, sizes.shape)
 
 
-def battery_world(
-    entry: Entry, batch_size: int, gamma: float | None, own_critic: Any, **settings: bool
-) -> TableWorld:
-    """The world of `entry`, with `gamma` in place of its own unless that is None."""
-    build = _kept_world if own_critic is None else _world
-    return build(entry.name, batch_size, entry.gamma if gamma is None else gamma, own_critic, **settings)
+class Battery:
+    """The suite for a verdict with no MDP. `budget` multiplies the length of the search."""
+
+    def __init__(self, question: Question, budget: float, seed: int) -> None:
+        self._question, self._seed, self._searched = question, seed, math.ceil(budget * _SEARCHED)
+        self._is_default = not question.collectors[0].num_envs
+        self._critic = None if question.own_critic is None else _predictor(question.own_critic)
+        self._build = _kept_world if self._critic is None else _world
+        plan = (pair for collector in question.collectors for pair in self._plan(collector))
+        self._fixed = [(shape, entry) for shape, entry in plan if _rows_listed(shape, entry) <= _FIXED_ROWS]
+        self._shapes = list(dict.fromkeys(shape for shape, _ in self._fixed))
+        if missing := {each.kind for each in question.collectors} - {s.collector.kind for s in self._shapes}:
+            raise InputError(
+                f"The battery cannot list {min(missing)} in batches of {question.collectors[0].num_envs}. "
+                "Use a smaller batch_size, or pass an mdp, where they can be sampled."
+            )
+
+    def groups(self) -> list[list[World]]:
+        worlds = [world for shape, entry in self._fixed for world in self._worlds(shape, entry)]
+        worlds += [world for index in range(self._searched) for world in self._random(0, index)]
+        by_size: dict[tuple[int, int], list[World]] = {}
+        for world in worlds:
+            by_size.setdefault((world.listed_rows, world.batch_size), []).append(world)
+        return list(by_size.values())
+
+    def instead_of(self, refused: World) -> list[World]:
+        assert isinstance(refused, BatteryWorld)
+        size = refused.listed_rows, refused.batch_size
+        self._shapes = [shape for shape in self._shapes if shape.size != size]
+        collector = self._question.collectors[0]
+        if not self._is_default or refused.batch_size > 1 or collector.resets:
+            return []
+        entry = LONG_PAIRS
+        return [*self._worlds(_shape(collector, entry.batch_size, entry.horizon or 0), entry)]
+
+    def fresh(self) -> Iterator[World]:
+        return (world for index in range(_MOST_FRESH) for world in self._random(1, index))
+
+    def _plan(self, collector: Collector) -> Iterator[tuple[Shape, Entry]]:
+        """Every fixed case of one kind. Those with too many batches are left out afterwards."""
+        size, rows = collector.num_envs, collector.num_steps
+        if not collector.resets:
+            entries = [
+                *EPISODES,
+                *MORE_EPISODES * (size > 1),
+                *([battery_mdps.cut_episodes(rows)] if rows else []),
+            ]
+            for entry in entries:
+                own, length = size or entry.batch_size, _length(entry)
+                shared = _ROWS.get(own, _SHORT) if length <= _SHORT or own == 1 else length
+                yield _shape(collector, own, min(max(shared, length), rows or math.inf)), entry  # type: ignore[arg-type]
+            return
+        for own in [size] if size else _ROWS:
+            short = _SHORT if own == 1 else _ROWS.get(own, _SHORT)
+            if not rows and own == 1:
+                yield _shape(collector, own, _ROWS[1]), LONG_SEGMENT
+            # A recipe's own segments are often too long for any but the simplest MDPs.
+            lengths = (
+                [rows, *[_SHORT] * (self._question.use.in_recipe and rows > _SHORT)] if rows else [short]
+            )
+            for length in lengths if size or rows or own > 1 else ():
+                for entry in battery_mdps.segments(length):
+                    # By default an MDP is met at the largest B that suits it, and the richer ones at 2 and 3.
+                    if size or entry.batch_size == own or (own <= 3 and rows):
+                        yield _shape(collector, own, length), entry
+
+    def _random(self, stream: int, index: int) -> Iterator[BatteryWorld]:
+        if self._shapes:
+            shape = self._shapes[index % len(self._shapes)]
+            seed = self._seed, stream, index
+            yield from self._worlds(shape, _random_entry(shape, seed), seed)
+
+    def _worlds(self, shape: Shape, entry: Entry, seed: tuple[int, ...] = ()) -> Iterator[BatteryWorld]:
+        question = self._question
+        entry = entry if question.gamma is None else entry._replace(gamma=question.gamma)
+        is_extra = bool(seed) or entry.rarity < 1 or (self._is_default and shape.collector.num_envs >= _LARGE)
+        for off_policy in question.acting:
+            yield self._build(shape, entry, seed, question.use, off_policy, is_extra, self._critic)
 
 
-def _world(name: str, batch_size: int, gamma: float, own_critic: Any, **settings: bool) -> TableWorld:
-    seed, entry = next(pair for pair in enumerate((*ENTRIES, LONG_PAIRS)) if pair[1].name == name)
-    rng = np.random.default_rng(seed)
-    actions = len(entry.moves[0])
-    params = {
-        "hidden": rng.normal(size=(3, 3)),
-        "output": 0.5 * rng.normal(size=(3, actions)),
-        "bias": 0.3 * rng.normal(size=actions) + entry.push * (np.arange(actions) == 0),
-    }
-    shared = _ROWS.get(batch_size, 0)
-    rows = max(shared, entry.horizon or 3)
-    return TableWorld(
-        name, _mdp(entry, rng), bent_policy, params, gamma, own_critic=own_critic, fixed_rows=rows, **settings
+def _shape(collector: Collector, batch_size: int, rows: int) -> Shape:
+    steps = rows if collector.resets else collector.num_steps
+    return Shape(collector.resized(batch_size, steps), rows)
+
+
+def _length(entry: Entry) -> int:
+    """At least the steps of its longest episode."""
+    return entry.horizon or min(len(entry.moves), max(len(entry.moves) - 1, 3))
+
+
+@functools.lru_cache(maxsize=4096)
+def _columns(collector: Collector, moves: Any, horizon: int | None, starts: int, warmup: int) -> float:
+    mdp = battery_mdps.mdp_of(Entry("", moves, horizon, 1.0, 1, starts=starts), np.random.default_rng(0))
+    allowed = np.ones((mdp.num_states, mdp.num_actions))
+    for state, options in enumerate(moves):
+        allowed[state, len(options) :] = 0
+    return collector.count(
+        mdp, allowed, law_after(mdp, allowed / allowed.sum(1)[:, None], warmup), _FIXED_ROWS
+    )[0]
+
+
+def _rows_listed(shape: Shape, entry: Entry) -> float:
+    """In all multisets of the entry's columns."""
+    any_size = shape.collector.resized(1, shape.collector.num_steps)
+    columns = _columns(any_size, entry.moves, entry.horizon, entry.starts, entry.warmup or 0)
+    return count_batches(columns, shape.collector.num_envs, shape.collector.num_envs <= 3) * math.prod(
+        shape.size
     )
 
 
-_kept_world = functools.lru_cache(maxsize=128)(_world)
-
-
-def _mdp(entry: Entry, rng: np.random.Generator) -> TabularMDP:
-    moves = [*entry.moves, [_END] * len(entry.moves[0])]
-    next_state = np.array([[np.broadcast_to(move, 2) for move in row] for row in moves])
-    is_random = np.array([[isinstance(move, tuple) for move in row] for row in moves])
-    first = np.where(is_random, rng.uniform(0.2, 0.8, is_random.shape), 1.0)
-    reward = (entry.offset + entry.spread * rng.normal(size=next_state.shape)).astype(np.float32)
-    return TabularMDP.from_outcomes(
-        next_state,
-        np.stack([first, 1 - first], axis=-1),
-        reward,
-        initial=[1, 0, 0, 0] if entry.starts == 1 else [0.625, 0, 0.375, 0],
-        terminal=np.arange(4) == _END,
-        observation=_FEATURES[[0, 0, 2, 3]] if entry.aliased else _FEATURES,
-        horizon=entry.horizon,
+@functools.lru_cache(maxsize=4096)
+def _random_entry(shape: Shape, seed: tuple[int, ...]) -> Entry:
+    """One of the MDPs that fit the shape, with new rewards, policy, discount and start."""
+    rng, collector = np.random.default_rng(seed), shape.collector
+    if collector.resets:
+        entries = [LONG_SEGMENT] if shape.size == (_ROWS[1], 1) else [*battery_mdps.segments(shape.rows)]
+    else:
+        cuts = collector.num_steps == shape.rows
+        entries = [entry for entry in (*EPISODES, *MORE_EPISODES) if cuts or _length(entry) <= shape.rows]
+    by_work = sorted(entries, key=functools.partial(_rows_listed, shape))
+    fitting = [entry for entry in by_work if _rows_listed(shape, entry) <= _RANDOM_ROWS] or by_work[:1]
+    entry, spread = fitting[rng.integers(len(fitting))], float(rng.choice(_SPREADS))
+    is_corridor = entry.push >= _CORRIDOR_PUSH
+    return entry._replace(
+        name=f"random case {seed[-1]} ({entry.name})",
+        gamma=float(
+            rng.choice([1.0, 1.0, 63 / 64, 1 - 0.5 / _length(entry), int(rng.integers(56, 63)) / 64])
+        ),
+        spread=spread,
+        offset=spread * float(rng.choice([0, 0, -2, 2])),
+        push=entry.push if is_corridor else float(rng.uniform(-1, 3)),
+        rarity=1.0 if is_corridor else _RARITIES[seed[-1] % len(_RARITIES)],
     )
+
+
+def _world(
+    shape: Shape,
+    entry: Entry,
+    seed: tuple[int, ...],
+    use: Use,
+    off_policy: bool,
+    is_extra: bool,
+    critic: Predictor | None,
+) -> BatteryWorld:
+    rng = np.random.default_rng([zlib.crc32(entry.name.encode()), *seed])
+    params = battery_mdps.params_of(entry, rng)
+    return BatteryWorld(
+        entry.name,
+        battery_mdps.mdp_of(entry, rng),
+        battery_mdps.bent_policy,
+        params,
+        entry.gamma,
+        shape.collector,
+        warmup=entry.warmup or 0,
+        use=use,
+        behaviour=_behaviour(entry, params) if off_policy else None,
+        own_critic=critic,
+        is_extra=is_extra,
+        padded_rows=shape.rows,
+        seed=int(rng.integers(2**32)),
+        is_random=bool(seed),
+        most_ordered_rows=2**18 if is_extra else 2**22,
+    )
+
+
+_kept_world = functools.lru_cache(maxsize=512)(_world)
+
+
+def _behaviour(entry: Entry, params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """It takes a rare action often, or else shuns a usual one. In a long corridor it stays near."""
+    behaviour = perturbed(params, 1, 0.3)
+    if entry.rarity < 1:
+        behaviour["bias"][1] += min(_AVERSION, -math.log(entry.rarity))
+    elif entry.push < _CORRIDOR_PUSH:
+        behaviour["bias"][1] -= _AVERSION
+    return behaviour
+
+
+def _predictor(critic: Any) -> Predictor:
+    function = critic_function(critic, np.zeros(battery_mdps.NUM_FEATURES, np.float32))
+
+    def fitted_to_actions(obs: Observation) -> Outputs:
+        # The battery stands in for the caller's environment, which may have other actions.
+        outputs = named_outputs(function(obs))
+        if "q_values" in outputs:
+            outputs["q_values"] = jnp.resize(outputs["q_values"], (battery_mdps.NUM_ACTIONS,))
+        return outputs
+
+    return Predictor(fitted_to_actions)

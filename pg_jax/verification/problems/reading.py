@@ -1,8 +1,9 @@
 """Reading what the caller asks about: the environment, the policy and its parameters, and the critic."""
 
+import contextlib
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +22,11 @@ from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import Parameters
 from pg_jax.exact.tabulation.tabulate import tabulate
 from pg_jax.networks import table_policy
-from pg_jax.verification.problems.problem import World, features, generic_params, is_network, perturbed
+from pg_jax.types import Params
+from pg_jax.verification.problems.parameters import generic_params, is_network, perturbed
 from pg_jax.verification.problems.simulated import QuadraticWorld, SimulatedWorld, blank_obs
 from pg_jax.verification.problems.tabular import TableWorld
+from pg_jax.verification.problems.world import World, features
 
 # A new table would be a new environment, whose rollout compiles again.
 _named_table = functools.lru_cache(maxsize=4)(tabulate)
@@ -47,8 +50,38 @@ def critics_meant(name: str, world: World) -> tuple[str, ...]:
     return world.critics if name == "any" else (name,)
 
 
-def world_of(env: Any, policy: Any, params: Any, **settings: Any) -> World:
-    """The most exact kind of `World` that `env` allows. `settings` are its other fields."""
+class Subject(NamedTuple):
+    """An environment in its most exact form, with a policy and its parameters in float64."""
+
+    name: str
+    mdp: Any
+    policy: Any
+    params: Params
+
+    def world(self, **settings: Any) -> World:
+        """The most exact kind of `World` that these allow. `settings` are its other fields."""
+        if isinstance(self.mdp, TabularMDP):
+            return TableWorld(*self, **settings)
+        if isinstance(self.mdp, LQG):
+            # A policy that is not affine has no closed form.
+            with contextlib.suppress(InputError):
+                return QuadraticWorld(*self, **settings)
+        return SimulatedWorld(*self, **settings)
+
+    def read_behaviour(self, behaviour: Params) -> Params:
+        """The acting policy's parameters in float64, or None."""
+        if behaviour is None:
+            return None
+        wanted = jax.tree.map(np.shape, self.params)
+        behaviour = np.asarray(behaviour) if isinstance(self.params, np.ndarray) else behaviour
+        if callable(behaviour) or jax.tree.map(np.shape, behaviour) != wanted:
+            raise InputError(f"behaviour is the policy's parameters when it acted, of shapes {wanted}.")
+        as_params = jax.tree.map(lambda leaf, like: np.asarray(leaf, like.dtype), behaviour, self.params)
+        return _finite("behaviour", as_params)
+
+
+def read_subject(env: Any, policy: Any, params: Params) -> Subject:
+    """What the caller gave, with the defaults for a missing policy and missing parameters."""
     name = repr(env)
     if not isinstance(env, TabularMDP | LQG):
         try:
@@ -62,17 +95,13 @@ def world_of(env: Any, policy: Any, params: Any, **settings: Any) -> World:
             name = env.name
     policy, params = _policy_and_params(env, policy, params)
     Parameters(params).require_floats()
+    return Subject(name, env, policy, _finite("params", widen(params)))
+
+
+def _finite(name: str, params: Params) -> Params:
     if not np.isfinite(flatten(params)).all():
-        raise InputError("params holds NaN or inf. To mask an action, set its logit in the policy itself.")
-    fields = {"name": name, "mdp": env, "policy": policy, "params": widen(params), **settings}
-    if isinstance(env, TabularMDP):
-        return TableWorld(**fields)
-    if isinstance(env, LQG):
-        try:
-            return QuadraticWorld(**fields)
-        except InputError:
-            pass  # The policy is not affine, so there is no closed form.
-    return SimulatedWorld(**fields)
+        raise InputError(f"{name} holds NaN or inf. To mask an action, set its logit in the policy itself.")
+    return params
 
 
 def linear_softmax(params: Array, obs: Any) -> Categorical:

@@ -14,17 +14,16 @@ from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float32, float64, widen
 from pg_jax._util.trees import flatten, over_steps
 from pg_jax._xla.compiling import jit
-from pg_jax.batch import returns
-from pg_jax.collect import rollout
+from pg_jax.batch import Batch, returns
 from pg_jax.collect.assembly import to_batch
 from pg_jax.collect.rollout import Trajectory
 from pg_jax.critics import prediction
+from pg_jax.distributions import require_known_law
 from pg_jax.envs import Env, make_env
 from pg_jax.exact.models.lqg import LQG
-from pg_jax.types import Policy
-from pg_jax.verification.methods.compiled import Episodes
-from pg_jax.verification.problems.paths import into_batches
-from pg_jax.verification.problems.problem import World, critic_function, features, is_network, largest_score
+from pg_jax.types import Collector, Observation, Params, Policy
+from pg_jax.verification.problems.parameters import critic_function, is_network
+from pg_jax.verification.problems.world import World, draw_in_turn, features, largest_score
 
 # A critic's output from one observation and the time.
 TimedCritic = Callable[[Any, Array], Any]
@@ -44,7 +43,9 @@ class SimulatedWorld(World):
                 f"A table of values needs a TabularMDP, and {self.name} is not one. Give the critic as a "
                 "function of one observation, or as a network."
             )
-        self._completer = functools.cache(self._compiled_completer)
+        with float64():
+            require_known_law(jax.eval_shape(self.function, self.params, self.one_obs))
+        self._assembler = functools.cache(self._compiled_assembler)
 
     @property
     def critics(self) -> tuple[str, ...]:
@@ -52,70 +53,86 @@ class SimulatedWorld(World):
 
     @property
     def rows(self) -> int:
-        return rollout.episode_limit(self.env, None)
+        return self.collector.rows(self.env)
 
     @functools.cached_property
     def one_obs(self) -> Any:
         return blank_obs(self.env)
 
-    def gradient(self, critic: str, time_limit: str) -> np.ndarray | None:
+    @property
+    def ratio_range(self) -> tuple[float, float]:
+        batch = self._pilot
+        ratios = np.exp(batch.log_prob - batch.behaviour_log_prob)[batch.valid]
+        return float(ratios.min()), float(ratios.max())
+
+    def targets(self, critic: str, time_limit: str) -> list[np.ndarray]:
+        return []
+
+    def reference_mean(self, critic: str, time_limit: str) -> np.ndarray | None:
         return None
 
     def magnitude(self, critic: str, time_limit: str) -> float:
-        return float(np.abs(self._pilot_steps[3]).max())
+        return self.scale * float(np.abs(self._pilot_steps[3]).max())
 
     @functools.cached_property
     def largest_score(self) -> float:
         return largest_score(self.function, self.params, self._pilot_steps[0])
 
-    def draw(self, seed: int, num_batches: int, batch_size: int) -> tuple[Trajectory, int]:
+    def draw(self, seed: int, columns: int) -> Trajectory:
+        # JAX remembers a NumPy array's precision by identity, so it gets copies.
+        params = jax.tree.map(np.array, self.acting_params)
         with float32():
-            size = num_batches * batch_size
-            return widen(
-                _roll_out(
-                    self.env, self.function, jax.tree.map(np.array, self.acting_params), np.uint32(seed), size
-                )
-            ), num_batches
+            return widen(_draw(self._drawing(columns), self.function, self.env, params, np.uint32(seed)))
 
-    def episodes(self, drawn: tuple[Trajectory, int], critic: str, time_limit: str) -> Episodes:
+    def batch(self, trajectory: Trajectory, critic: str, time_limit: str) -> Batch:
         with float64():
-            return widen(self._completer(critic, time_limit)(*drawn)).ending_at(time_limit)
+            return self._assembler(critic, time_limit)(trajectory)
 
     def _named_critic(self, critic: str, time_limit: str) -> TimedCritic:
         shape = () if self.env.num_actions is None else (self.env.num_actions,)
         return self._fitted_critic if critic == "fitted" else lambda obs, time: jnp.zeros(shape)
 
-    def _compiled_completer(self, critic: str, time_limit: str) -> Callable[[Trajectory, int], Episodes]:
+    def _compiled_assembler(self, critic: str, time_limit: str) -> Callable[[Trajectory], Batch]:
         own = None if self.own_critic is None else critic_function(self.own_critic, self.one_obs)
         named = None if critic == "own" else self._named_critic(critic, time_limit)
         act = functools.partial(self.function, self.params)
 
-        def predict(step: tuple[Any, Array]) -> dict[str, Any]:
+        def predict(step: tuple[Observation, Array]) -> dict[str, Any]:
             obs, time = step
             outputs = {} if own is None else prediction(own(obs), act(obs))
             return outputs if named is None else outputs | prediction(named(obs, time), act(obs))
 
-        def complete(trajectory: Trajectory, num_batches: int) -> Episodes:
+        @jit
+        def assemble(trajectory: Trajectory) -> Batch:
             # The acting policy is evaluated again in float64, so that on-policy ratios are exactly 1.
-            obs = trajectory.steps.obs
-            acting = over_steps(functools.partial(self.function, self.acting_params), obs)
-            steps = trajectory.steps._replace(distribution=acting)
-            predicted = over_steps(predict, (obs, steps.time))
-            at_last = over_steps(predict, (trajectory.last_obs, jnp.sum(steps.valid, axis=0)[None]))
-            next_value = trajectory.following(predicted["value"], at_last["value"])
-            episodes = Episodes(steps, over_steps(act, obs), predicted, next_value)
-            return jax.tree.map(lambda x: into_batches(x, num_batches), episodes)
+            acting = over_steps(functools.partial(self.function, self.acting_params), trajectory.steps.obs)
+            batch = to_batch(
+                _with_times(trajectory.replace(steps=trajectory.steps._replace(distribution=acting))),
+                lambda step: act(step[0]),
+                predict,
+                on_policy=not self.off_policy,
+                gamma=self.gamma,
+                key=None,
+                discount_steps=self.use.discount_steps,
+                bootstrap=time_limit == "bootstrap",
+            )
+            return batch.replace(obs=batch.obs[0])
 
-        return jit(complete, static_argnums=1)
+        return assemble
 
     @functools.cached_property
-    def _pilot_steps(self) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
-        """Observations, times, actions and returns, each [steps, ...], of episodes that no test uses."""
-        trajectory, _ = self.draw(_PILOT_SEED, self.chunk(self.rows, 2), 2)
-        steps = trajectory.steps
+    def _pilot(self) -> Batch:
+        """Columns that no test uses."""
+        trajectory = self.draw(_PILOT_SEED, 2 * self.resized(2).chunk(self.rows))
+        return widen(self.batch(trajectory, "zero", "terminal"))
+
+    @functools.cached_property
+    def _pilot_steps(self) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray]:
+        """The pilot's observations, times, actions and returns, each [steps, ...]."""
+        batch = self._pilot
         with float64():
-            to_go = np.asarray(_returns(trajectory, self.gamma))
-        return jax.tree.map(lambda x: x[steps.valid], (steps.obs, steps.time, steps.action, to_go))
+            to_go = np.asarray(_returns(batch))
+        return jax.tree.map(lambda x: x[batch.valid], (batch.obs, batch.time, batch.action, to_go))
 
     @functools.cached_property
     def _fitted_critic(self) -> TimedCritic:
@@ -150,7 +167,15 @@ class QuadraticWorld(SimulatedWorld):
     def critics(self) -> tuple[str, ...]:
         return "zero", "exact", "wrong"
 
-    def gradient(self, critic: str, time_limit: str) -> np.ndarray | None:
+    def targets(self, critic: str, time_limit: str) -> list[np.ndarray]:
+        tail_critic = "exact" if self.use.in_recipe else critic
+        gradient = None if self.collector.resets else self._gradient(tail_critic, time_limit)
+        return [] if gradient is None else [gradient]
+
+    def reference_mean(self, critic: str, time_limit: str) -> np.ndarray | None:
+        return None if self.collector.resets or self.cuts_episodes else self._gradient(critic, time_limit)
+
+    def _gradient(self, critic: str, time_limit: str) -> np.ndarray | None:
         if time_limit == "bootstrap" and critic == "own":
             return None
         tail = self._forms(critic, time_limit)[-1] if time_limit == "bootstrap" else None
@@ -174,12 +199,23 @@ def blank_obs(env: Env) -> Any:
         return jax.tree.map(np.asarray, env.blank_obs())
 
 
-@functools.partial(jit, static_argnums=(1, 4))
-def _roll_out(env: Env, policy: Policy, params: Any, seed: Array, size: int) -> Trajectory:
-    return rollout.episodes(functools.partial(policy, params), env, jax.random.key(seed), size)
+def _with_times(trajectory: Trajectory) -> Trajectory:
+    """With (observation, time) in place of each observation, for critics that know the time."""
+    steps, last_obs = trajectory.steps, trajectory.last_obs
+    windows = jnp.arange(len(steps.time)) // trajectory.gap
+    count = len(jax.tree.leaves(last_obs)[0])
+    last_time = jnp.zeros((count, steps.time.shape[1]), steps.time.dtype)
+    last_time = last_time.at[-1].set(steps.time[-1] + 1).at[windows].max(steps.truncated * (steps.time + 1))
+    return trajectory.replace(
+        steps=steps._replace(obs=(steps.obs, steps.time)), last_obs=(last_obs, last_time)
+    )
 
 
-@jit
-def _returns(trajectory: Trajectory, gamma: Array) -> Array:
-    settings = {"gamma": gamma, "key": None, "discount_steps": True, "bootstrap": False}
-    return returns(to_batch(trajectory, act=None, critic=None, **settings))  # type: ignore[arg-type]
+@functools.partial(jit, static_argnums=(0, 1))
+def _draw(
+    collectors: tuple[Collector, ...], policy: Policy, env: Env, params: Params, seed: Array
+) -> Trajectory:
+    return draw_in_turn(collectors, functools.partial(policy, params), env, seed)
+
+
+_returns = jit(returns)

@@ -1,50 +1,70 @@
-"""A `TabularMDP` as a `World`: the policy and every critic are tables, and the gradient is exact."""
+"""A `TabularMDP` as a `World`: the policy and every critic are tables, and the target is exact."""
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from scipy.special import softmax
 
 from pg_jax._util.checks import InputError
-from pg_jax._util.precision import float64, widen
+from pg_jax._util.precision import float32, float64, widen
 from pg_jax._util.trees import flatten
 from pg_jax._xla.compiling import jit
-from pg_jax.collect.rollout import Steps
-from pg_jax.critics import named_outputs, prediction
-from pg_jax.distributions import Categorical
+from pg_jax.batch import Batch
+from pg_jax.collect.assembly import to_batch
+from pg_jax.collect.listing import Listing, count_batches, law_after
+from pg_jax.collect.rollout import Trajectory
+from pg_jax.distributions import Categorical, Distribution
+from pg_jax.envs import Env, make_env
+from pg_jax.exact import segments
 from pg_jax.exact.chain import Chain
 from pg_jax.exact.models import tables
-from pg_jax.exact.policies import StatePolicy, all_logits
-from pg_jax.verification.methods.compiled import Episodes
-from pg_jax.verification.problems.paths import Listing, Paths, count_episodes, roll_out
-from pg_jax.verification.problems.problem import World, critic_function, is_network, largest_score
+from pg_jax.exact.models.mdp import TabularMDP
+from pg_jax.exact.policies import StatePolicy
+from pg_jax.types import Collector, Observation, Params, Policy
+from pg_jax.verification.problems.parameters import critic_function, is_network
+from pg_jax.verification.problems.table_critics import (
+    Outputs,
+    Predictor,
+    endless_values,
+    exact_q,
+    read_tables,
+)
+from pg_jax.verification.problems.world import World, draw_in_turn, largest_score
 
-# Up to this time limit a batch has all the rows that training would give it, used or not.
-_SHORT_LIMIT = 32
+# Enumeration's limit: batches x rows x columns in a batch.
+MAX_ROWS = 2**24
+MAX_WORK = 2**34  # rows x parameters
 MOST_STEPS = 20_000
+# Up to this time limit a batch has all the rows that training would give it, used or not.
+_SHORT_LIMIT, _SHORT_LIMIT_IN_RECIPE = 32, 256
 # A sampled episode is cut where less than this share of the objective's weight remains.
 _NEGLIGIBLE = 1e-8
+# An action that neither policy takes with this chance moves no float64 sum, and is not listed.
+_NEVER = 1e-18
 
 
-class Target(NamedTuple):
-    """A critic's outputs by name, each [H + 1 or 1, S, ...], and the chain completed with its tail."""
+class View(NamedTuple):
+    """An observation, with the tables' entries for its state and time."""
 
-    outputs: dict[str, Any]
-    chain: Chain
-    gradient: np.ndarray
+    obs: Observation
+    distribution: Distribution
+    critic: Outputs
 
 
 @dataclasses.dataclass(eq=False)
 class TableWorld(World):
-    """`fixed_rows` pads listed batches to one shape for several MDPs, which then share a compile."""
+    """Its trajectories hold the numbers of states in place of observations, since states may look alike."""
 
-    fixed_rows: int | None = None
+    # The most rows, in all batches together, that are listed as multisets and in every order.
+    most_rows = most_ordered_rows = MAX_ROWS
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,10 +72,19 @@ class TableWorld(World):
         self.at_states.params.require_floats()
         self.chain = self.at_states.chain(self.gamma)
         self.observations = widen(self.mdp.observation)
-        self.logits, self.acting_logits = self._logits(self.params), self._logits(self.acting_params)
-        self.probs, self.acting_probs = softmax(self.logits, axis=1), softmax(self.acting_logits, axis=1)
-        self.num_episodes, self.longest = count_episodes(self.mdp, self.acting_probs)
-        self.target = functools.cache(self._target)
+        self.distributions, self.probs = self._policy_table(self.params)
+        self.acting, acting_probs = self.distributions, self.probs
+        if self.off_policy:
+            self.acting, acting_probs = self._policy_table(self.behaviour)
+        self.acting_probs = np.where(np.maximum(acting_probs, self.probs) > _NEVER, acting_probs, 0)
+        self.start = law_after(self.mdp, self.acting_probs, self.warmup)
+        self.num_columns, self.longest = self.collector.count(
+            self.mdp, self.acting_probs, self.start, self.most_rows
+        )
+        # For what others work out from this world alone, and want to keep as long as it lasts.
+        self.memo: dict[Any, Any] = {}
+        for name in ("outputs", "by_time", "targets", "reference_mean", "magnitude"):
+            setattr(self, name, functools.cache(getattr(self, name)))
 
     @property
     def critics(self) -> tuple[str, ...]:
@@ -64,172 +93,271 @@ class TableWorld(World):
     @property
     def listed_rows(self) -> int:
         """T, for listed batches."""
-        return self.fixed_rows or self._rows_for(self.longest)
+        return self._rows_for(self.longest)
 
     @functools.cached_property
     def listing(self) -> Listing:
-        return Listing(self.mdp, self.acting_probs, self.listed_rows)
+        return self.collector.listing(self.mdp, self.acting_probs, self.start, self.listed_rows)
 
     @functools.cached_property
     def rows(self) -> int:
-        horizon, length = self.mdp.horizon, 0
+        if self.collector.resets:
+            return self.longest
+        limit, length = self._limit, 0
         acting = Chain(self.mdp, self.acting_probs, self.gamma)
         for length, visits in enumerate(acting.visits_by_time(1.0), start=1):
             faded = self.gamma**length * visits.sum() < _NEGLIGIBLE
-            if length > MOST_STEPS or (faded and (horizon or math.inf) > MOST_STEPS):
+            if length > min(limit, MOST_STEPS) or (faded and limit > MOST_STEPS):
                 break
         return self._rows_for(length)
 
     @property
     def length(self) -> int:
-        """The most steps of an episode that is listed or sampled, or one more."""
-        return self.longest if self.num_episodes < math.inf else self.rows
+        """The most steps that an episode in a batch has taken, or one more."""
+        if self.collector.resets:
+            return int(np.flatnonzero(self._acting_laws.sum(axis=(0, 2))).max()) + 1
+        return self.longest if self.num_columns < math.inf else self.rows
 
     @property
     def meets_limit(self) -> bool:
-        return self.mdp.horizon is not None and self.length >= min(self.mdp.horizon, MOST_STEPS)
+        return self.length >= min(self._limit, MOST_STEPS) and self._limit < math.inf
+
+    @functools.cached_property
+    def cuts_episodes(self) -> bool:  # type: ignore[override]
+        later = itertools.islice(self.chain.visits_by_time(1.0), self.collector.num_steps, None)
+        return super().cuts_episodes and next(later, np.zeros(1)).sum() > _NEVER
 
     @property
-    def one_obs(self) -> Any:
+    def one_obs(self) -> Observation:
         return jax.tree.map(lambda x: x[0], self.observations)
 
-    def gradient(self, critic: str, time_limit: str) -> np.ndarray:
-        return self.target(critic, time_limit).gradient
+    @functools.cached_property
+    def ratio_range(self) -> tuple[float, float]:
+        if self.collector.resets:
+            visits = self._acting_laws.sum(axis=(0, 1))
+        else:
+            by_time = Chain(self.mdp, self.acting_probs, self.gamma).visits_by_time(1.0)
+            visits = sum(itertools.islice(by_time, self.length), np.zeros(self.mdp.num_states))
+        taken = (self.acting_probs > 0) & (visits > 0)[:, None]
+        ratios = self.probs[taken] / self.acting_probs[taken]
+        return float(ratios.min(initial=1)), float(ratios.max(initial=1))
 
-    def magnitude(self, critic: str, time_limit: str) -> float:
-        outputs, chain, _ = self.target(critic, time_limit)
-        rewards = self.mdp.outcome_reward[self.mdp.probability > 0]
-        parts = [rewards, chain.values(), outputs["value"], outputs.get("q_values", 0)]
-        return max(float(np.abs(part).max()) for part in parts)
+    @functools.cached_property
+    def largest_reward(self) -> float:
+        possible = self.mdp.probability * np.maximum(self.probs, self.acting_probs)[:, :, None] > _NEVER
+        return float(np.abs(self.mdp.outcome_reward[possible]).max())
 
     @functools.cached_property
     def largest_score(self) -> float:
         live = jax.tree.map(lambda x: x[~self.mdp.terminal], self.observations)
         return largest_score(self.function, self.params, live)
 
-    def draw(self, seed: int, num_batches: int, batch_size: int) -> Paths:
+    def targets(self, critic: str, time_limit: str) -> list[np.ndarray]:
+        tail = "exact" if self.use.in_recipe else critic
+        if tail != critic:
+            return self.targets(tail, time_limit)
+        if not self.collector.resets:
+            return [self._gradient(self._chain(self.mdp.horizon, tail, time_limit))]
+        start = law_after(self.mdp, self.probs, self.warmup) if self.use.in_recipe else self.start
+        laws = segments.row_laws(self.mdp, self.probs, start, self.longest)
+        target = self.mean_of(self._discounted(self._segment_q(laws, tail, time_limit)))
+        # Importance ratios may run on through a reset, or begin anew there. Either way is sound.
+        is_ambiguous = self.off_policy and not self.use.in_recipe
+        return [target, self.reference_mean(critic, time_limit)] if is_ambiguous else [target]
+
+    def reference_mean(self, critic: str, time_limit: str) -> np.ndarray:
+        if self.collector.resets:
+            return self.mean_of(self._discounted(self.by_time(critic, time_limit)[1]))
+        return self._gradient(self._chain(self._batch_horizon, critic, time_limit))
+
+    def by_time(self, critic: str, time_limit: str) -> tuple[np.ndarray, np.ndarray]:
+        """A column's visits [L, S] at each time, and those times the plain return's mean: [L, S, A]."""
+        if self.collector.resets:
+            laws = segments.with_same_starts(self.mdp, self.probs, self._acting_laws)
+            return laws.sum(axis=0), self._segment_q(laws, critic, time_limit)
+        chain = self._chain(self._batch_horizon, critic, time_limit)
+        visits = np.array(list(itertools.islice(chain.visits_by_time(1.0), self.length)))
+        return visits, visits[:, :, None] * segments.at_times(exact_q(chain), np.arange(len(visits)))
+
+    def mean_of(self, weights: np.ndarray) -> np.ndarray:
+        """The mean [P] of the estimate with `E[w | s, a]` times the visits of s equal to `weights` [S, A]."""
+        # Measured from the likeliest action, so that a nearly certain policy loses no digits.
+        weights = weights - np.take_along_axis(weights, self.probs.argmax(axis=1)[:, None], axis=1)
+        return self._pull_back(self.probs * (weights - np.vecdot(self.probs, weights)[:, None]))
+
+    def magnitude(self, critic: str, time_limit: str) -> float:
+        outputs = self.outputs(critic, time_limit)
+        parts: list[Any] = [
+            self.largest_reward,
+            self.chain.values(),
+            outputs["value"],
+            outputs.get("q_values", 0),
+        ]
+        return self.scale * max(float(np.abs(part).max()) for part in parts)
+
+    def outputs(self, critic: str, time_limit: str) -> Outputs:
+        """The tables of a critic."""
+        if critic == "own":
+            return self._own_outputs
+        if critic == "zero":
+            q_values = np.zeros((1, *self.probs.shape))
+        elif critic == "wrong":
+            q_values = self._spoiled(self.outputs("exact", time_limit))
+        elif time_limit == "bootstrap" and self.mdp.horizon is not None:
+            q_values = exact_q(Chain(self.mdp, self.probs, self.gamma, endless_values(self.chain)))
+        else:
+            q_values = exact_q(self.chain)
+        # Whatever else the caller's critic puts out, the estimator will look for under every critic.
+        others = {} if self.own_critic is None else self._own_outputs
+        return {**others, "q_values": q_values, "value": self._mean_value(q_values)}
+
+    def draw(self, seed: int, columns: int) -> Trajectory:
         if self.rows > MOST_STEPS:
             raise InputError(
                 f"Episodes here go on for more than {MOST_STEPS:,} steps, which is too long to sample. "
                 "Give the MDP a shorter horizon, or lower gamma."
             )
-        return roll_out(self.mdp, self.acting_logits, seed, (num_batches, self.rows, batch_size))
+        with float32(), np.errstate(divide="ignore"):
+            logits = np.log(self.acting_probs).astype(np.float32)
+            return widen(_draw(self._drawing(columns), _showing_states(self.mdp), logits, np.uint32(seed)))
 
-    def episodes(self, drawn: Paths, critic: str, time_limit: str) -> Episodes:
-        outputs = self.target(critic, time_limit).outputs
-        time = drawn.valid * np.arange(drawn.valid.shape[1], dtype=np.int32)[:, None]
-        logits: Any = self.logits.take(drawn.state, axis=0)
-        acting: Any = self.acting_logits[drawn.state] if self.off_policy else logits
-        steps = Steps(
-            obs=jax.tree.map(lambda table: table.take(drawn.state, axis=0), self.observations),
-            action=drawn.action,
-            distribution=Categorical(acting),
-            reward=drawn.reward,
-            terminated=drawn.terminated,
-            truncated=drawn.truncated,
-            valid=drawn.valid,
-            time=time,
-            episode_return=None,  # type: ignore[arg-type]  # for logging only: no batch holds it
-        )
-        predicted = jax.tree.map(lambda table: _look_up(table, time, drawn.state), outputs)
-        next_value = _look_up(outputs["value"], time + 1, drawn.next_state)
-        return Episodes(steps, Categorical(logits), predicted, next_value).ending_at(time_limit)
+    def batch(self, trajectory: Trajectory, critic: str, time_limit: str) -> Batch:
+        steps, outputs = trajectory.steps, self.outputs(critic, time_limit)
+
+        def rows_of(tree: Any, state: np.ndarray) -> Any:
+            return jax.tree.map(lambda table: table.take(state, axis=0), tree)
+
+        def view(obs: Observation, outputs: Outputs, time: np.ndarray, state: np.ndarray) -> View:
+            entries = jax.tree.map(lambda table: _look_up(table, time, state), outputs)
+            return View(obs, rows_of(self.distributions, state), entries)
+
+        seen = view(rows_of(self.observations, steps.obs), outputs, steps.time, steps.obs)
+        following = view(None, {"value": outputs["value"]}, steps.time + 1, trajectory.last_obs)
+        steps = steps._replace(obs=seen, distribution=rows_of(self.acting, steps.obs), episode_return=None)
+        settings = np.float64(self.gamma), np.bool_(time_limit == "bootstrap"), self.use.discount_steps
+        with float64():
+            return _assemble(Trajectory.of_transitions(steps, following), *settings)
+
+    @property
+    def _limit(self) -> float:
+        """The time at which an episode is truncated."""
+        own = None if self.collector.resets else self.collector.num_steps
+        return min(self.mdp.horizon or math.inf, own or math.inf)
+
+    @property
+    def _batch_horizon(self) -> int | None:
+        return self.collector.num_steps if self.cuts_episodes else self.mdp.horizon
+
+    @functools.cached_property
+    def _acting_laws(self) -> np.ndarray:
+        return segments.row_laws(self.mdp, self.acting_probs, self.start, self.longest)
 
     def _rows_for(self, longest: int) -> int:
-        horizon = self.mdp.horizon or math.inf
-        return int(horizon if horizon <= _SHORT_LIMIT else min(horizon, longest + 1))
+        if self.collector.resets:
+            return longest
+        is_short = self._limit <= (_SHORT_LIMIT_IN_RECIPE if self.use.in_recipe else _SHORT_LIMIT)
+        return int(self._limit if is_short else min(self._limit, longest + 1))
 
-    def _logits(self, params: Any) -> np.ndarray:
+    def _chain(self, horizon: int | None, critic: str, time_limit: str) -> Chain:
+        """Episodes up to `horizon`, where the critic's value is paid if the time limit is to bootstrap."""
+        if horizon is None or (time_limit == "terminal" and horizon == self.mdp.horizon):
+            return self.chain
+        tail = segments.at_times(self.outputs(critic, time_limit)["value"], np.array(horizon))
+        mdp = self.mdp if horizon == self.mdp.horizon else self.mdp.replace(horizon=horizon)
+        return Chain(mdp, self.probs, self.gamma, tail * (time_limit == "bootstrap"))
+
+    def _segment_q(self, laws: np.ndarray, critic: str, time_limit: str) -> np.ndarray:
+        tail = self.outputs(critic, time_limit)["value"]
+        return segments.weighted_q(self.mdp, self.probs, self.gamma, laws, tail, time_limit == "bootstrap")
+
+    def _discounted(self, by_time: np.ndarray) -> np.ndarray:
+        return np.tensordot(self.gamma ** np.arange(len(by_time)), by_time, 1)
+
+    def _gradient(self, chain: Chain) -> np.ndarray:
+        return (
+            self._own_gradient if chain is self.chain else self._pull_back(chain.logit_gradient(self.gamma))
+        )
+
+    @functools.cached_property
+    def _own_gradient(self) -> np.ndarray:
+        return self._pull_back(self.chain.logit_gradient(self.gamma))
+
+    def _pull_back(self, of_logits: np.ndarray) -> np.ndarray:
+        return self.scale * flatten(self.at_states.pull_back(of_logits))
+
+    def _policy_table(self, params: Params) -> tuple[Any, np.ndarray]:
+        """The policy's distribution at every state, and its probabilities [S, A]."""
         with float64():
-            logits = np.asarray(all_logits(self.function, self.mdp.num_actions, params, self.observations))
+            table = widen(_at_states(self.function, params, self.observations))
+        usable = np.isfinite(table.logits.max(axis=1, keepdims=True))
+        if not np.all(usable[:, 0] | self.mdp.terminal):
+            raise InputError("The acting policy's logits must be finite, or -inf to mask an action.")
         # The policy need not make sense in a terminal state.
-        return np.where(np.isfinite(logits.max(axis=1, keepdims=True)), logits, 0)
+        table = table.replace(logits=np.where(usable, table.logits, 0))
+        return table, softmax(table.logits, axis=1)
 
-    def _target(self, critic: str, time_limit: str) -> Target:
-        bootstrap = time_limit == "bootstrap" and self.mdp.horizon is not None
-        outputs = self._own_outputs if critic == "own" else self._named_outputs(critic, bootstrap)
-        chain = self.at_states.chain(self.gamma, outputs["value"][-1]) if bootstrap else self.chain
-        return Target(outputs, chain, flatten(self.at_states.pull_back(chain.logit_gradient(self.gamma))))
-
-    def _named_outputs(self, critic: str, bootstrap: bool) -> dict[str, Any]:
-        if critic == "zero":
-            q_values = np.zeros((1, *self.probs.shape))
-        else:
-            q_values = exact_q(
-                self.at_states.chain(self.gamma, self._endless_values()) if bootstrap else self.chain
-            )
-        if critic == "wrong":
-            noise = np.random.default_rng(0).normal(0.3, 0.5, self.probs.shape)
-            q_values = 0.75 * q_values + (np.abs(q_values).max() or 1.0) * noise
-        # Whatever else the caller's critic puts out, the estimator will look for under every critic.
-        others = {} if self.own_critic is None else self._own_outputs
-        return {**others, "q_values": q_values, "value": self._mean_value(q_values)}
+    def _spoiled(self, exact: Outputs) -> np.ndarray:
+        """The Q of the wrong critic."""
+        noise = np.random.default_rng(0).normal(0.3, 0.5, self.probs.shape)
+        return 0.75 * exact["q_values"] + (np.abs(exact["q_values"]).max() or 1.0) * noise
 
     def _mean_value(self, q_values: np.ndarray) -> np.ndarray:
         return np.sum(self.probs * np.where(self.probs > 0, q_values, 0), axis=-1) * ~self.mdp.terminal
 
-    def _endless_values(self) -> np.ndarray:
-        """V [S] with no time limit, or where that is infinite, with a whole limit still to go."""
-        try:
-            return Chain(self.mdp.replace(horizon=None), self.probs, self.gamma).values()
-        except InputError:
-            return self.chain.values()
-
     @functools.cached_property
-    def _own_outputs(self) -> dict[str, Any]:
-        if is_network(self.own_critic) or callable(self.own_critic):
-            outputs = jax.tree.map(lambda table: table[None], self._predictions())
+    def _own_outputs(self) -> Outputs:
+        critic = self.own_critic
+        if not isinstance(critic, Predictor) and (is_network(critic) or callable(critic)):
+            critic = Predictor(critic_function(critic, self.one_obs))
+        if isinstance(critic, Predictor):
+            outputs = critic(self.observations, self.distributions)
         else:
-            outputs = self._read_tables(self.own_critic)
+            outputs = read_tables(self.mdp, critic)
         if "value" not in outputs:
             outputs["value"] = self._mean_value(outputs["q_values"])
         return {**outputs, "value": tables.finite("critic", outputs["value"] * ~self.mdp.terminal)}
 
-    def _predictions(self) -> dict[str, np.ndarray]:
-        critic = critic_function(self.own_critic, self.one_obs)
 
-        def predict(obs: Any, logits: jax.Array) -> dict[str, Any]:
-            outputs = named_outputs(critic(obs))
-            if self.fixed_rows and "q_values" in outputs:
-                # The battery stands in for the caller's environment, which may have other actions.
-                outputs["q_values"] = jnp.resize(outputs["q_values"], logits.shape)
-            return prediction(outputs, Categorical(logits))
-
-        with float64():
-            return widen(jit(jax.vmap(predict))(self.observations, self.logits))
-
-    def _read_tables(self, given: Any) -> dict[str, np.ndarray]:
-        states, horizon = self.mdp.num_states, self.mdp.horizon
-        times: list[tuple[int, ...]] = [()] if horizon is None else [(), (horizon + 1,)]
-        shapes = {
-            "value": [(*time, states) for time in times],
-            "q_values": [(*time, *self.probs.shape) for time in times + [(horizon,)] * bool(horizon)],
-        }
-        if not isinstance(given, Mapping):
-            given = tables.array("critic", given, *shapes["value"], *shapes["q_values"])
-            given = {"value" if given.shape in shapes["value"] else "q_values": given}
-        if not given or given.keys() - shapes.keys():
-            raise InputError(f"A critic's tables are named 'value' and 'q_values', not {list(given)}.")
-        outputs = {}
-        for name, table in given.items():
-            table = tables.finite("critic", tables.array(f"critic[{name!r}]", table, *shapes[name]))
-            outputs[name] = table.reshape(-1, *shapes[name][0])
-        return outputs
+def fits(world: World, ordered: bool) -> bool:
+    """Whether the batches are few enough to list in this way. They are only counted."""
+    if not isinstance(world, TableWorld):
+        return False
+    rows = count_batches(world.num_columns, world.batch_size, ordered) * world.listed_rows * world.batch_size
+    return rows <= min(world.most_ordered_rows if ordered else world.most_rows, MAX_WORK / world.size)
 
 
-def exact_q(chain: Chain) -> np.ndarray:
-    """Q [H + 1, S, A], whose last row is the tail, or [1, S, A] with no time limit."""
-    if chain.horizon is None:
-        return chain.q_values(chain.values())[None]
-    at_limit = np.broadcast_to(chain.tail[:, None], chain.probs.shape)
-    return np.stack([*map(chain.q_values, chain.values_by_time()[1:]), at_limit])
-
-
-def at_times(table: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Rows `times` of a table over time, whose last row holds from there on."""
-    return table[np.minimum(times, len(table) - 1)]
+def can_list(world: World) -> bool:
+    """Whether the batches can be listed, at least for an estimator that ignores the order of columns."""
+    return fits(world, ordered=False)
 
 
 def _look_up(table: np.ndarray, time: np.ndarray, state: np.ndarray) -> np.ndarray:
     place = np.minimum(time, len(table) - 1) * table.shape[1] + state
     return table.reshape(-1, *table.shape[2:]).take(place, axis=0)
+
+
+@functools.partial(jit, static_argnums=0)
+def _at_states(policy: Policy, params: Params, observations: Observation) -> Distribution:
+    return jax.vmap(policy, (None, 0))(params, observations)
+
+
+@functools.partial(jit, static_argnums=3)
+def _assemble(views: Trajectory, gamma: Array, bootstrap: Array, discount_steps: bool) -> Batch:
+    settings = {"gamma": gamma, "key": None, "bootstrap": bootstrap, "discount_steps": discount_steps}
+    batch = to_batch(views, attrgetter("distribution"), attrgetter("critic"), on_policy=False, **settings)
+    return batch.replace(obs=batch.obs.obs)
+
+
+@functools.lru_cache(maxsize=4)
+def _showing_states(mdp: TabularMDP) -> Env:
+    return make_env(mdp.replace(observation=np.arange(mdp.num_states, dtype=np.float32)[:, None]))
+
+
+@functools.partial(jit, static_argnums=0)
+def _draw(collectors: tuple[Collector, ...], env: Env, logits: Array, seed: Array) -> Trajectory:
+    def state_of(obs: Array) -> Array:
+        return obs[..., 0].astype(jnp.int32)
+
+    drawn = draw_in_turn(collectors, lambda obs: Categorical(logits[state_of(obs)]), env, seed)
+    drawn = drawn.map_obs(state_of)
+    return Trajectory.of_transitions(drawn.steps._replace(distribution=None), drawn.next_obs)

@@ -1,70 +1,94 @@
-"""Under which conditions an estimator came out unbiased, in the cases that were checked."""
+"""Under which conditions an estimator is unbiased: read off the checked cases, and then tried on new ones."""
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
-import numpy as np
-
-from pg_jax.verification.problems.tabular import TableWorld
 from pg_jax.verification.reporting.case import Case
 
+# Of a world and a critic's name. Those that read a table are asked in the battery alone.
+Condition = Callable[[Any, str], bool]
+
 _SHORT = 4
+_MOST_ROUNDS = 6
+
+_OF_ANY_SUITE: dict[str, Condition] = {
+    "the critic is exact": lambda world, critic: critic == "exact",
+    "the critic is zero": lambda world, critic: critic == "zero",
+    "the episodes are on-policy": lambda world, _: not world.off_policy,
+}
+_OF_THE_BATTERY: dict[str, Condition] = {
+    "the columns are whole episodes": lambda world, _: not world.collector.resets,
+    "gamma = 1": lambda world, _: world.gamma == 1,
+    f"episodes have at most {_SHORT} steps": lambda world, _: (
+        not world.collector.resets and world.longest <= _SHORT
+    ),
+    "B >= 2": lambda world, _: world.batch_size >= 2,
+    "B <= 3": lambda world, _: world.batch_size <= 3,
+    "B <= 2": lambda world, _: world.batch_size <= 2,
+    "B = 1": lambda world, _: world.batch_size == 1,
+    "B = 2": lambda world, _: world.batch_size == 2,
+    "B = 3": lambda world, _: world.batch_size == 3,
+    "no time limit is met": lambda world, _: not world.meets_limit,
+    "no episode is cut": lambda world, _: not world.cuts_episodes,
+    "rewards are within ±1": lambda world, _: world.largest_reward <= 1,
+    "rewards are within ±10": lambda world, _: world.largest_reward <= 10,
+    "rewards are within ±10,000": lambda world, _: world.largest_reward <= 1e4,
+    "rewards are not tiny": lambda world, _: world.largest_reward >= 0.01,
+}
 
 
-def conditions_of(cases: list[Case]) -> list[str]:
-    """Phrases such as "the critic is exact", each true of some of `cases`, all of which are unbiased."""
+def conditions_of(cases: list[Case], fresh_cases: Callable[[Condition], list[Case]]) -> list[str]:
+    """Phrases such as "the critic is exact". Every case that meets one is unbiased, new ones included.
+
+    `fresh_cases(condition)` checks new cases that meet it, and gives none if it finds too few.
+    """
+    known = _OF_ANY_SUITE | (_OF_THE_BATTERY if len({case.name for case in cases}) > 1 else {})
+    held: dict[tuple[str, ...], bool] = {}
+    counterexamples: list[Case] = []
+    for _ in range(_MOST_ROUNDS):
+        candidates = _candidates(cases, counterexamples, known, {parts for parts in held if not held[parts]})
+        untried = [parts for parts in candidates if parts not in held]
+        if not untried:
+            break
+        for parts in untried:
+            found = fresh_cases(_all_of(parts, known))
+            failed = [case for case in found if case.verdict == "biased"]
+            held[parts] = bool(found) and not failed
+            counterexamples += failed
+    return [
+        " and ".join(parts)
+        for parts in candidates
+        if held[parts] and not _meeting(_all_of(parts, known), counterexamples)
+    ]
+
+
+def _candidates(
+    cases: list[Case], counterexamples: list[Case], known: dict[str, Condition], refuted: set[tuple[str, ...]]
+) -> list[tuple[str, ...]]:
+    """The fewest conditions, single or else in pairs, that cover the most of the unbiased cases."""
     passed = frozenset(case for case in cases if case.verdict == "unbiased")
-    if len(passed) == len(cases):
-        return []
-    groups = {text: frozenset(filter(holds, cases)) for text, holds in _conditions(cases).items()}
-    enough = {text: group for text, group in groups.items() if group and group <= passed}
-    if not enough:
-        pairs = itertools.combinations(groups.items(), 2)
-        joint = {f"{first} and {second}": one & other for (first, one), (second, other) in pairs}
-        # Conditions that single out one MDP among many say nothing in general.
-        least = min(2, len({case.world for case in cases}))
-        enough = {
-            text: group
-            for text, group in joint.items()
-            if group <= passed and len({case.world for case in group}) >= least
+    groups = {text: _meeting(holds, cases + counterexamples) for text, holds in known.items()}
+    for size in (1, 2):
+        joint = {
+            parts: frozenset.intersection(*(groups[text] for text in parts))
+            for parts in itertools.combinations(groups, size)
+            if parts not in refuted
         }
-    kept: list[str] = []
-    covered: frozenset[Case] = frozenset()
-    for text, group in sorted(enough.items(), key=lambda item: -len(item[1])):
-        if not group <= covered:
-            kept.append(text)
-            covered |= group
+        kept: list[tuple[str, ...]] = []
+        covered: frozenset[Case] = frozenset()
+        for parts, group in sorted(joint.items(), key=lambda item: -len(item[1])):
+            if group <= passed and not group <= covered:
+                kept.append(parts)
+                covered |= group
+        if kept:
+            break
     return kept
 
 
-def _conditions(cases: list[Case]) -> dict[str, Callable[[Case], bool]]:
-    conditions: dict[str, Callable[[Case], bool]] = {
-        "the critic is exact": lambda case: case.critic == "exact",
-        "the critic is zero": lambda case: case.critic == "zero",
-        "the episodes are on-policy": lambda case: not case.off_policy,
-    }
-    if len({case.name for case in cases}) == 1:
-        return conditions
-    return conditions | {
-        "gamma = 1": lambda case: case.gamma == 1,
-        f"episodes have at most {_SHORT} steps": lambda case: _table(case).longest <= _SHORT,
-        "B >= 2": lambda case: case.batch_size >= 2,
-        "B <= 2": lambda case: case.batch_size <= 2,
-        "B = 1": lambda case: case.batch_size == 1,
-        "B = 2": lambda case: case.batch_size == 2,
-        "B = 3": lambda case: case.batch_size == 3,
-        "no time limit is met": lambda case: not case.world.meets_limit,
-        "rewards are within ±1": lambda case: _largest_reward(case) <= 1,
-        "rewards are within ±10": lambda case: _largest_reward(case) <= 10,
-        "rewards are within ±10,000": lambda case: _largest_reward(case) <= 1e4,
-        "rewards are not tiny": lambda case: _largest_reward(case) >= 0.01,
-    }
+def _all_of(parts: tuple[str, ...], known: dict[str, Condition]) -> Condition:
+    return lambda world, critic: all(known[text](world, critic) for text in parts)
 
 
-def _table(case: Case) -> TableWorld:
-    assert isinstance(case.world, TableWorld)
-    return case.world
-
-
-def _largest_reward(case: Case) -> float:
-    return float(np.abs(case.mdp.outcome_reward[case.mdp.probability > 0]).max())
+def _meeting(condition: Condition, cases: list[Case]) -> frozenset[Case]:
+    return frozenset(case for case in cases if condition(case.world, case.critic))

@@ -23,6 +23,7 @@ class Row:
         mse: `E ‖estimate - gradient‖²`, or None with no exact gradient.
         seconds: For one batch's estimate, in float64 and among many under `vmap`.
         batches: How many were listed or sampled.
+        bias_method: That of the bias: `method`, or "formula" where a built-in's mean is known.
     """
 
     estimator: str
@@ -35,13 +36,22 @@ class Row:
     mse_interval: Range | None
     seconds: float
     batches: int
+    bias_method: str
+
+    @property
+    def methods(self) -> str:
+        """Both methods in words."""
+        return (
+            self.method if self.bias_method == self.method else f"{self.method}; bias by {self.bias_method}"
+        )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
     """Estimators side by side at one policy. Iterate over its rows, or take one by its label.
 
-    `gradient_norm` is the length of the exact gradient, or None where there is none.
+    `gradient_norm` is the length of the exact gradient, or None where there is none. `num_steps` is the
+    rows of a segment, and `ratio_range` that of a step's probability ratio where another policy acted.
     """
 
     env: str
@@ -51,6 +61,8 @@ class Comparison:
     time_limit: str
     gradient_norm: float | None
     rows: tuple[Row, ...]
+    num_steps: int | None = None
+    ratio_range: Range | None = None
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -86,15 +98,16 @@ class Comparison:
         return formatting.as_html(*self._parts())
 
     def _parts(self) -> tuple[str, formatting.Cells, list[str]]:
+        kind = f"segments of {self.num_steps} rows, " if self.num_steps else ""
         heading = (
-            f"{self.env}, gamma {self.gamma:g}, B = {self.batch_size}, {self.critic} critic, "
+            f"{self.env}, gamma {self.gamma:g}, {kind}B = {self.batch_size}, {self.critic} critic, "
             f'time_limit="{self.time_limit}"'
         )
         table = [["estimator", "relative bias", "variance", "mean squared error", "time", "method"]]
         for row in self.rows:
             bias = _cell(row.relative_bias, row.bias_interval, _bias)
             spreads = _cell(row.variance, row.variance_interval), _cell(row.mse, row.mse_interval)
-            table.append([row.estimator, bias, *spreads, f"{1e6 * row.seconds:,.1f} us", row.method])
+            table.append([row.estimator, bias, *spreads, f"{1e6 * row.seconds:,.1f} us", row.methods])
         if self.gradient_norm is None:
             table = [[cells[0], cells[2], *cells[4:]] for cells in table]
             notes = [
@@ -104,6 +117,8 @@ class Comparison:
             notes = [
                 f"The exact gradient has length {self.gradient_norm:.4g}. Figures without brackets are exact."
             ]
+        if self.ratio_range:
+            notes.append("Off-policy: a step's ratio runs from {:.3g} to {:.3g}.".format(*self.ratio_range))
         if batches := max(row.batches * (row.method == "sampling") for row in self.rows):
             notes.append(f"Brackets are 95% intervals, from {batches:,} sampled batches that the rows share.")
         return heading, table, notes

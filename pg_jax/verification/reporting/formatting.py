@@ -16,6 +16,11 @@ def percent(share: float) -> str:
     return f"{100 * share:.3g}%" if share < 9.99 else f"{100 * share:,.0f}%"
 
 
+def listed(words: list[str]) -> str:
+    """Such as "1, 2 and 3"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
 def as_text(heading: str, table: Cells, paragraphs: list[str]) -> str:
     """A heading, a table whose first row names its columns, and paragraphs."""
     widths = [max(map(len, column)) for column in zip(*table)]

@@ -1,15 +1,15 @@
 """Known mistakes, named only where the estimator's mean matches the mean that the mistake would give."""
 
 import functools
-import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pg_jax._util.trees import flatten
+from pg_jax.exact.segments import at_times
 from pg_jax.verification.methods.bounds import norm
-from pg_jax.verification.problems.tabular import MOST_STEPS, TableWorld, at_times, exact_q
+from pg_jax.verification.problems.tabular import MOST_STEPS, TableWorld, can_list
+from pg_jax.verification.reporting import segment_mistakes
 from pg_jax.verification.reporting.case import Case
 
 MISSING_DISCOUNT = "missing gamma^t"
@@ -17,6 +17,7 @@ OWN_SAMPLE = "own sample in the baseline"
 TIME_LIMIT = "time limit taken for an ending"
 SEES_ACTION = "baseline that sees the action"
 DIVIDED_AGAIN = "divided by the batch size again"
+OVER_ROWS, OVER_ROWS_AND_COLUMNS = "a stray factor 1/T", "a stray factor 1/T, and 1/B again"
 
 ADVICE = {
     MISSING_DISCOUNT: "Multiply the weights by batch.step_weight, and set discount_steps=True in a recipe.",
@@ -25,8 +26,11 @@ ADVICE = {
     TIME_LIMIT: "Complete cut returns with batch.next_value, as pg.returns and batch.td_error do.",
     SEES_ACTION: "A baseline must be fixed before the action, or its mean added back with pg.Credit.",
     DIVIDED_AGAIN: "The weights are already averaged over the episodes.",
+    OVER_ROWS: "Sum over the T rows, and average over the B columns alone: .sum(0).mean(), not .mean().",
+    OVER_ROWS_AND_COLUMNS: "Weights are summed over the T rows, and are already averaged over the B columns.",
     "a sum over episodes, not a mean": "Divide by the batch size.",
     "wrong sign": "Return the direction that raises the objective, not the gradient of a loss.",
+    **segment_mistakes.ADVICE,
 }
 
 _MOST_ENTRIES = 2**22
@@ -34,66 +38,83 @@ _MATCH = 1e-5
 
 
 class Expectations:
-    """Means `E sum_t w_t psi_t` [P] in one tabular case, for weights given as `E[w_t | s, a]` [L, S, A]."""
+    """What some mistakes would make of the plain return's mean [P], in one tabular world with one critic."""
 
-    def __init__(self, case: Case) -> None:
-        assert isinstance(case.world, TableWorld)
-        self.case, self.world = case, case.world
-        self.gradient, self.size = case.evidence.gradient, case.batch_size
-        self.outputs, chain, _ = self.world.target(case.critic, case.time_limit)
-        self.visits = np.array(list(itertools.islice(chain.visits_by_time(1.0), self.world.length)))
-        self.times = np.arange(len(self.visits))
-        self.discount = (self.world.gamma**self.times)[:, None, None]
-        self.q = at_times(exact_q(chain), self.times)
-
-    def of(self, weights: np.ndarray) -> np.ndarray:
-        probs = self.world.probs
-        total = np.sum(self.visits[:, :, None] * weights, axis=0)
-        return flatten(self.world.at_states.pull_back(probs * (total - np.vecdot(probs, total)[:, None])))
+    def __init__(self, world: TableWorld, critic: str, time_limit: str) -> None:
+        self._world, self._time_limit, self._outputs = world, time_limit, world.outputs(critic, time_limit)
+        self._visits, weighted_q = world.by_time(critic, time_limit)
+        self._times = np.arange(len(self._visits))
+        self.sound = world.reference_mean(critic, time_limit)
+        self.undiscounted = world.mean_of(weighted_q.sum(axis=0))
+        self.discounted_twice = world.mean_of(np.tensordot(world.gamma ** (2 * self._times), weighted_q, 1))
 
     @functools.cached_property
     def action_baselines(self) -> np.ndarray:
         """[P, 8]: what each of some quantities that depend on the action would add as a weight."""
-        mdp, probs = self.world.mdp, self.world.probs
-        later = at_times(self.outputs["value"], self.times + 1)
-        if self.case.time_limit == "terminal":
-            later = later * (self.times + 1 != mdp.horizon)[:, None]
-        next_value = (mdp.matrix @ later.T).T.reshape(self.q.shape)
-        q_critic = at_times(self.outputs.get("q_values", 0 * self.q), self.times)
+        world, times = self._world, self._times
+        mdp, probs = world.mdp, world.probs
+        later = at_times(self._outputs["value"], times + 1)
+        if self._time_limit == "terminal":
+            later = later * (times + 1 != mdp.horizon)[:, None]
+        next_value = (mdp.matrix @ later.T).T.reshape(len(times), *probs.shape)
+        q_critic = at_times(self._outputs.get("q_values", 0 * next_value), times)
         action, log_probs = np.arange(mdp.num_actions), np.log(np.where(probs > 0, probs, 1))
-        parts = [q_critic, next_value, self.world.gamma * next_value, mdp.mean_reward]
+        parts = [q_critic, next_value, world.gamma * next_value, mdp.mean_reward]
         parts += [probs, log_probs, action == 0, action]
-        return np.column_stack([self.of(self.discount * part) for part in parts])
+        visits = (world.gamma ** times[:, None] * self._visits)[:, :, None]
+        return np.column_stack(
+            [world.mean_of(np.sum(visits * part * np.ones_like(probs), axis=0)) for part in parts]
+        )
+
+
+def _expected(case: Case) -> Expectations:
+    world, key = case.world, (Expectations, case.critic, case.time_limit)
+    assert isinstance(world, TableWorld)
+    if key not in world.memo:
+        world.memo[key] = Expectations(world, *key[1:])
+    return world.memo[key]
+
+
+def _rows(case: Case) -> int:
+    assert isinstance(case.world, TableWorld)
+    return case.world.listed_rows if can_list(case.world) else case.world.rows
+
+
+def _without_tail(case: Case, expected: Expectations) -> Any:
+    # On segments it would also match one that has no tail at a cut, which is another mistake.
+    return expected.sound if case.world.collector.resets else case.world.reference_mean("zero", "terminal")
 
 
 class Mistake(NamedTuple):
     """`with_exact_critic`: it is named even if it matches only there, as in a GAE that has it."""
 
     name: str
-    mean: Callable[[Expectations], np.ndarray]
+    mean: Callable[[Case, Expectations], np.ndarray]
     with_exact_critic: bool = True
 
 
 _MISTAKES = (
-    Mistake(MISSING_DISCOUNT, lambda e: e.of(e.q)),
-    Mistake("gamma^t applied twice", lambda e: e.of(e.discount**2 * e.q)),
-    Mistake(OWN_SAMPLE, lambda e: (1 - 1 / e.size) * e.gradient),
-    Mistake(OWN_SAMPLE, lambda e: e.gradient - e.of(e.discount**2 * e.q) / e.size),  # the mean of G_0
-    Mistake(TIME_LIMIT, lambda e: e.world.gradient("zero", "terminal")),
-    Mistake(DIVIDED_AGAIN, lambda e: e.gradient / e.size),
-    Mistake("a sum over episodes, not a mean", lambda e: e.gradient * e.size),
-    Mistake("wrong sign", lambda e: -e.gradient),
-    *(Mistake(SEES_ACTION, lambda e, i=i: e.gradient - e.action_baselines[:, i], False) for i in range(4)),  # type: ignore[misc]
+    Mistake(MISSING_DISCOUNT, lambda _, e: e.undiscounted),
+    Mistake("gamma^t applied twice", lambda _, e: e.discounted_twice),
+    Mistake(OWN_SAMPLE, lambda case, e: (1 - 1 / case.batch_size) * e.sound),
+    Mistake(OWN_SAMPLE, lambda case, e: e.sound - e.discounted_twice / case.batch_size),  # the mean of G_0
+    Mistake(TIME_LIMIT, _without_tail),
+    Mistake(DIVIDED_AGAIN, lambda case, e: e.sound / case.batch_size),
+    Mistake(OVER_ROWS, lambda case, e: e.sound / _rows(case)),
+    Mistake(OVER_ROWS_AND_COLUMNS, lambda case, e: e.sound / (_rows(case) * case.batch_size)),
+    Mistake("a sum over episodes, not a mean", lambda case, e: e.sound * case.batch_size),
+    Mistake("wrong sign", lambda _, e: -e.sound),
+    *(Mistake(SEES_ACTION, lambda _, e, i=i: e.sound - e.action_baselines[:, i], False) for i in range(4)),  # type: ignore[misc]
 )
 
 
 def mistakes_in(cases: list[Case]) -> list[str]:
-    """The known mistakes that account for the means of `cases`, which share a target."""
-    usable = [case for case in cases if _can_predict(case)]
-    if not any(case.verdict == "biased" for case in usable):
+    """The known mistakes that account for the means of `cases`, which share a target and a kind of batch."""
+    # The biased ones come first, since most mistakes fail at the first of them.
+    everywhere = sorted(filter(_can_predict, cases), key=lambda case: case.verdict != "biased")
+    if not any(case.verdict == "biased" for case in everywhere):
         return []
-    everywhere = [Expectations(case) for case in usable]
-    exact = [each for each in everywhere if each.case.critic == "exact"]
+    exact = [case for case in everywhere if case.critic == "exact"]
     names = [
         mistake.name
         for mistake in _MISTAKES
@@ -112,26 +133,28 @@ def _can_predict(case: Case) -> bool:
     return world.length <= MOST_STEPS and world.length * world.probs.size <= _MOST_ENTRIES
 
 
-def _matches(group: list[Expectations], mean: Callable[[Expectations], np.ndarray]) -> bool:
-    """Every mean is the predicted one, and in some case that is told clearly apart from the gradient."""
+def _matches(cases: list[Case], mean: Callable[[Case, Expectations], np.ndarray]) -> bool:
+    """Every mean is the predicted one, and in some case that is told clearly apart from a sound one."""
     told_apart = False
-    for each in group:
-        found, predicted = each.case.evidence, mean(each)
+    for case in cases:
+        found, expected = case.evidence, _expected(case)
+        predicted = mean(case, expected)
         slack = found.radius + _MATCH * max(found.unit, norm(predicted))
         if not norm(found.mean - predicted) <= slack:
             return False
-        told_apart |= each.case.verdict == "biased" and found.bias > 3 * slack
+        told_apart |= case.verdict == "biased" and norm(found.mean - expected.sound) > 3 * slack
     return told_apart
 
 
-def _matches_some_action_baseline(group: list[Expectations]) -> bool:
+def _matches_some_action_baseline(cases: list[Case]) -> bool:
     """One mixture of `action_baselines` is the bias in all cases. One MDP alone would fit by chance."""
-    if len({each.world for each in group}) < 3:
+    fitted = [case for case in cases if not case.world.is_extra]
+    if len({case.name for case in fitted}) < 3:
         return False
-    design = np.vstack([each.action_baselines / each.case.evidence.unit for each in group])
+    design = np.vstack([_expected(case).action_baselines / case.evidence.unit for case in fitted])
     bias = np.concatenate(
-        [(each.case.evidence.mean - each.gradient) / each.case.evidence.unit for each in group]
+        [(case.evidence.mean - _expected(case).sound) / case.evidence.unit for case in fitted]
     )
     lengths = np.maximum(np.linalg.norm(design, axis=0), 1e-9)
     mixture = np.linalg.lstsq(design / lengths, bias)[0] / lengths
-    return _matches(group, lambda e: e.gradient + e.action_baselines @ mixture)
+    return _matches(cases, lambda _, e: e.sound + e.action_baselines @ mixture)

@@ -1,14 +1,16 @@
 """`Report`: the verdict and its diagnosis, as text, as HTML and as plain data."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 from pg_jax.collect.assembly import TIME_LIMITS
+from pg_jax.collect.collectors import Episodes, Segments
 from pg_jax.verification.problems.tabular import TableWorld
 from pg_jax.verification.reporting import formatting
-from pg_jax.verification.reporting.case import Case
-from pg_jax.verification.reporting.formatting import percent
+from pg_jax.verification.reporting.case import Case, plain
+from pg_jax.verification.reporting.formatting import listed, percent
 from pg_jax.verification.reporting.mistakes import ADVICE
 
 _SEVERITY = {"unbiased": 0, "inconclusive": 1, "biased": 2}
@@ -19,16 +21,18 @@ class Report:
     """What `verify` found. It is true only if the verdict is "unbiased".
 
     `verdict`, `method`, `mean`, `gradient`, `relative_bias`, `variance`, `scale`, `angle`, `tolerance` and
-    `detectable_bias` are those of the `worst` case. `mean` and `gradient` are pytrees like `params`.
+    `detectable_bias` are those of the `worst` case. `mean` and `gradient` are pytrees like `params`. For a
+    recipe on an environment, those two and `variance` are of its `first_update`.
 
     Attributes:
         estimator: Its name, with any settings that are not the defaults.
         cases: All that the verdict concerns: the chosen critics against the chosen target.
         other_cases: The other critics and the other target, which are printed but do not count.
-        conditions: Phrases such as "gamma = 1", each true only of cases that were unbiased.
-        mistakes: The known mistakes that the mean matches.
+        conditions: Phrases such as "gamma = 1", each true only of unbiased cases, new ones included.
+        mistakes: The known mistakes that the estimator was found to make.
         skipped: The batch sizes that the estimator refused, with its reasons.
         notes: What else a reader should know, such as what was not checked.
+        first_update: For a recipe on an environment, the case that is its first update.
     """
 
     estimator: str
@@ -38,15 +42,16 @@ class Report:
     mistakes: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    first_update: Case | None = None
 
-    @property
+    @functools.cached_property
     def worst(self) -> Case:
         """The case with the worst verdict, and among those the largest bias."""
         return _worst(self.cases)
 
     @property
     def smallest_failing_case(self) -> Case | None:
-        """The biased case with the fewest steps in a batch, or None. See `Case.rerun`."""
+        """The simplest biased case, with the fewest steps in a batch, or None. See `Case.rerun`."""
         return min((case for case in self.cases if case.verdict == "biased"), key=_size, default=None)
 
     @property
@@ -62,12 +67,12 @@ class Report:
     @property
     def mean(self) -> Any:
         """The estimator's expectation, a pytree like the parameters."""
-        return self.worst.mean
+        return (self.first_update or self.worst).mean
 
     @property
     def gradient(self) -> Any:
         """The exact gradient, a pytree like the parameters, or None where there is none."""
-        return self.worst.gradient
+        return (self.first_update or self.worst).gradient
 
     @property
     def relative_bias(self) -> float:
@@ -77,7 +82,7 @@ class Report:
     @property
     def variance(self) -> float:
         """The trace of the covariance of one batch's estimate."""
-        return self.worst.variance
+        return (self.first_update or self.worst).variance
 
     @property
     def scale(self) -> float | None:
@@ -99,6 +104,22 @@ class Report:
         """The smallest relative bias that sampling could have seen; 0 if nothing was sampled."""
         return self.worst.detectable_bias
 
+    @property
+    def ruled_out(self) -> float:
+        """The relative bias above which none is left possible in any case."""
+        return max(case.ruled_out for case in self.cases)
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """The verdict on each kind of batch that was checked, such as {"segments": "biased"}."""
+        return {kind: _worst(cases).verdict for kind, cases in _by(self.cases, "kind").items()}
+
+    @property
+    def ratio_range(self) -> tuple[float, float] | None:
+        """The least and greatest probability ratio of a step in the off-policy cases, if there are any."""
+        ranges = [world.ratio_range for world in {case.world for case in self.cases} if world.off_policy]
+        return (min(low for low, _ in ranges), max(high for _, high in ranges)) if ranges else None
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data for strict JSON: the worst case's fields, then the diagnosis and every case."""
         smallest = self.smallest_failing_case
@@ -106,6 +127,8 @@ class Report:
             "estimator": self.estimator,
             **self.worst.to_dict(),
             **{name: list(getattr(self, name)) for name in ("conditions", "mistakes", "skipped", "notes")},
+            **plain({"kinds": self.kinds, "ratio_range": self.ratio_range, "ruled_out": self.ruled_out}),
+            "first_update": self.first_update and self.first_update.to_dict(),
             "smallest_failing_case": smallest and smallest.to_dict(),
             "cases": [case.to_dict() for case in self.cases],
             "other_cases": [case.to_dict() for case in self.other_cases],
@@ -124,8 +147,14 @@ class Report:
         worst, total = self.worst, len(self.cases)
         agreeing = sum(case.verdict == worst.verdict for case in self.cases)
         extent = "" if total == 1 else f" in {'all' if agreeing == total else f'{agreeing} of'} {total} cases"
-        heading = f"{self.estimator}: {worst.verdict}{extent}, by {worst.method}"
-        paragraphs = [*self._diagnosis(), *self._basis()]
+        verdict = worst.verdict + " up to scale" * worst.evidence.up_to_scale
+        if self and worst.method == "sampling":
+            verdict += f" to within {percent(self.ruled_out)}"
+        kinds = ["cut episodes" if case.world.cuts_episodes else case.kind for case in self.cases]
+        heading = (
+            f"{self.estimator}: {verdict}{extent}, by {worst.method}, on {listed(list(dict.fromkeys(kinds)))}"
+        )
+        paragraphs = [*self._coverage(), *self._diagnosis(), *self._basis()]
         paragraphs += [f"Skipped {text}" for text in self.skipped]
         return heading, self._grid(), paragraphs + list(self.notes)
 
@@ -144,12 +173,36 @@ class Report:
             table.append([critic, *(mark + _summary(_worst(cell)) for mark, cell in zip(marks, cells))])
         return table
 
+    def _coverage(self) -> list[str]:
+        """Which kinds and sizes of batch it is sound on, and how far off-policy."""
+        lines = ["* The verdict concerns these."] if self.other_cases else []
+        for kind, cases in _by(self.cases, "kind").items():
+            sizes: dict[str, list[str]] = {}
+            for size, alike in sorted(_by(cases, "batch_size").items()):
+                sizes.setdefault(_worst(alike).verdict, []).append(str(size))
+            found = "; ".join(f"{verdict} at B = {listed(each)}" for verdict, each in sizes.items())
+            lines.append(f"{kind.capitalize()}: {found}.")
+        if self.kinds == {Episodes.kind: "unbiased", Segments.kind: "biased"}:
+            lines.append(
+                "A2C, PPO, TRPO and IMPALA train on segments. If it is only meant for whole episodes, mark "
+                "it with @pg.whole_episodes."
+            )
+        if ratios := self.ratio_range:
+            lines.append(
+                f"Off-policy, a step's probability ratio runs from {ratios[0]:.3g} to {ratios[1]:.3g}."
+            )
+        scales = [case.scale for case in self.cases if case.scale is not None]
+        if self and scales and self.worst.evidence.up_to_scale:
+            span = " to ".join(dict.fromkeys(f"{end:.4g}" for end in (min(scales), max(scales))))
+            lines.append(f"Only the direction counted. The scale is {span} times the gradient.")
+        return lines
+
     def _diagnosis(self) -> list[str]:
         worst, smallest = self.worst, self.smallest_failing_case
-        lines = ["* The verdict concerns these."] if self.other_cases else []
+        lines = []
         if self.conditions:
             lines.append(f"Unbiased in every checked case where {', or where '.join(self.conditions)}.")
-        lines += [f"The mean matches a known mistake: {name}. {ADVICE[name]}" for name in self.mistakes]
+        lines += [f"It makes a known mistake: {name}. {ADVICE[name]}" for name in self.mistakes]
         lines.append(f"{'Worst case' if len(self.cases) > 1 else 'Case'}: {worst.setting}.")
         if not worst.evidence.is_finite:
             lines.append(
@@ -181,13 +234,23 @@ class Report:
             return [*lines, f"Nothing was sampled: the estimator {how}. Tolerance {worst.tolerance:g}."]
         if worst.gradient is None:
             lines.append("There is no exact gradient here: this is a paired test against reward_to_go.")
-        if found.reference_variance is None:
+        if found.misses_target:
+            lines.append(
+                "That needs true values where a return is cut, so it can show a bias but clear none."
+            )
+        if found.sampled == "keys":
             lines.append("The estimator reads batch.key: every batch was listed, and its keys sampled.")
+        if found.sampled == "orders":
+            lines.append(
+                "The order of the columns matters: every multiset was listed, and its orders sampled."
+            )
         lines.append(
             f"Sampled {batches:,} batches at level {worst.level:g}, tolerance {percent(worst.tolerance)}. "
             f"The smallest bias that it could have seen there is {percent(worst.detectable_bias)}."
         )
-        if worst.verdict == "inconclusive":
+        if self:
+            lines.append(f"A bias above {percent(self.ruled_out)} is ruled out, and a smaller one is not.")
+        if worst.verdict == "inconclusive" and not found.misses_target:
             lines.append("To decide, raise episodes= or tolerance=, or check on a smaller MDP.")
         return lines
 
@@ -197,15 +260,22 @@ def _worst(cases: Iterable[Case]) -> Case:
         verdict = case.verdict
         if verdict == "biased":
             return _SEVERITY[verdict], False, case.relative_bias
-        return _SEVERITY[verdict], case.method == "sampling", case.relative_bias + case.detectable_bias
+        return _SEVERITY[verdict], case.method == "sampling", case.ruled_out
 
     return max(cases, key=badness)
 
 
-def _size(case: Case) -> tuple[bool, float, float]:
+def _by(cases: Iterable[Case], name: str) -> dict[Any, list[Case]]:
+    groups: dict[Any, list[Case]] = {}
+    for case in cases:
+        groups.setdefault(getattr(case, name), []).append(case)
+    return groups
+
+
+def _size(case: Case) -> tuple[float, ...]:
     world = case.world
-    steps, episodes = (world.longest, world.num_episodes) if isinstance(world, TableWorld) else (0, 0)
-    return case.off_policy, steps * case.batch_size, episodes
+    steps, episodes = (world.longest, world.num_columns) if isinstance(world, TableWorld) else (0, 0)
+    return case.off_policy, world.collector.resets, world.is_extra, steps * case.batch_size, episodes
 
 
 def _summary(case: Case) -> str:
