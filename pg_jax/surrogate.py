@@ -126,7 +126,11 @@ def batch_gradient(estimator: Configured, batch: Batch, policy: Policy, params: 
     """The estimate from a batch that was assembled at `params`: the mean over its B columns."""
     if returns_gradient(estimator):
         return _own_gradient(estimator, batch, policy, params)
-    credit = credit_of(estimator, batch)
+    return credit_gradient(credit_of(estimator, batch), batch, policy, params)
+
+
+def credit_gradient(credit: Credit, batch: Batch, policy: Policy, params: Params) -> Params:
+    """The gradient of the surrogate, as a mean over the batch's B columns."""
 
     def objective(params: Any) -> Array:
         distribution = over_steps(functools.partial(policy, params), batch.obs)

@@ -15,10 +15,11 @@ from pg_jax.estimators import labelled, reward_to_go
 from pg_jax.estimators.application import require_fit
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.methods.choice import measure
-from pg_jax.verification.methods.compiled import CompiledEstimator, own_errors
+from pg_jax.verification.methods.compiled import CompiledEstimator
 from pg_jax.verification.methods.evidence import Evidence
 from pg_jax.verification.methods.job import Job, Options
 from pg_jax.verification.methods.recursion import multiple_of_reward_to_go, recurse
+from pg_jax.verification.methods.refusals import own_errors
 from pg_jax.verification.methods.sampling import chunk_of
 from pg_jax.verification.problems.reading import critics_meant, read_critic, read_subject
 from pg_jax.verification.problems.world import Use, World
@@ -81,7 +82,7 @@ def compare(
         own_critic=own_critic,
     )
     (critic,) = critics_meant(name or ("exact" if "exact" in world.critics else "fitted"), world)
-    jobs = [Job(CompiledEstimator(each, world.function), critic, time_limit) for each in by_label.values()]
+    jobs = [Job(CompiledEstimator(each), critic, time_limit) for each in by_label.values()]
 
     members = chunk_of(world, options)
     arguments = world, world.batch(world.draw(options.seed_for(), members.size), critic, time_limit), members
@@ -112,7 +113,7 @@ def _with_known_mean(found: Evidence, world: World, job: Job, options: Options) 
     """A sampled variance with an exact mean, where a formula gives that; and the method of the mean."""
     multiple = multiple_of_reward_to_go(job.compiled.estimator, world.batch_size)
     if found.method == "sampling" and multiple is not None:
-        plain = job._replace(compiled=CompiledEstimator(configure(reward_to_go), world.function))
+        plain = job._replace(compiled=CompiledEstimator(configure(reward_to_go)))
         with contextlib.suppress(InputError):
             mean = multiple * recurse(world, plain, options).mean
             return dataclasses.replace(found, mean=mean, radius=0.0), "formula"

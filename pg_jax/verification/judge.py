@@ -12,10 +12,11 @@ from pg_jax.estimators import as_estimator
 from pg_jax.estimators.application import require_fit
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.methods.choice import measure
-from pg_jax.verification.methods.compiled import CompiledEstimator, Refusal, own_errors
+from pg_jax.verification.methods.compiled import CompiledEstimator
 from pg_jax.verification.methods.enumeration import mean_without_tail
 from pg_jax.verification.methods.evidence import EXACT_TOLERANCE
 from pg_jax.verification.methods.job import Job, Options
+from pg_jax.verification.methods.refusals import Refusal, own_errors
 from pg_jax.verification.problems.battery_mdps import TINY_REWARDS
 from pg_jax.verification.problems.reading import critics_meant
 from pg_jax.verification.problems.suite import Suite
@@ -41,13 +42,11 @@ class Judge:
 
     def __init__(self, estimator: Configured, critic: str, time_limit: str, options: Options) -> None:
         self.estimator, self.critic, self.time_limit, self.options = estimator, critic, time_limit, options
-        self._compiled = functools.cache(functools.partial(CompiledEstimator, estimator))
+        self._compiled = CompiledEstimator(estimator)
 
     def report(self, suite: Suite) -> Report:
         """The verdict on the suite's worlds, with its diagnosis."""
         groups = suite.groups()
-        for group in groups:
-            self._compiled_for(group[0])  # before the threads would each make their own
         with ThreadPoolExecutor(_THREADS) as pool:
             attempts = list(zip(groups, pool.map(self._attempt, groups)))
         for group, outcome in attempts:
@@ -66,7 +65,8 @@ class Judge:
         """By default every critic against both targets. Raises `Refusal` if the estimator refuses."""
         require_fit(self.estimator, world.collector)
         chosen = critics_meant(self.critic, world)
-        settings = settings or list(itertools.product(dict.fromkeys(chosen + world.critics), TIME_LIMITS))
+        limits = [self.time_limit] if world.is_extra else TIME_LIMITS
+        settings = settings or list(itertools.product(dict.fromkeys(chosen + world.critics), limits))
 
         def same_as(critic: str, limit: str) -> tuple[str, str]:
             matters = world.meets_limit and (critic != "zero" or world.use.in_recipe)
@@ -77,13 +77,10 @@ class Judge:
             return _EXTRA_SHARE if world.is_extra else 1.0 if counts else _SIDE_SHARE
 
         distinct = dict.fromkeys(same_as(*setting) for setting in settings)
-        jobs = [Job(self._compiled_for(world), *setting, share(*setting)) for setting in distinct]
+        jobs = [Job(self._compiled, *setting, share(*setting)) for setting in distinct]
         found = dict(zip(distinct, measure(world, jobs, self.options)))
-        limits = self.options.tolerance, self.options.level
-        return [Case(world, *setting, found[same_as(*setting)], *limits, self._again) for setting in settings]
-
-    def _compiled_for(self, world: World) -> CompiledEstimator:
-        return self._compiled(world.function, bool(world.use.entropy_bonus))
+        bars = self.options.tolerance, self.options.level
+        return [Case(world, *setting, found[same_as(*setting)], *bars, self._again) for setting in settings]
 
     def _attempt(self, group: list[World]) -> list[Case] | Refusal:
         try:
@@ -156,7 +153,7 @@ class Judge:
         failing = [case for case in segments if case.verdict == "biased" and self._counts(case)]
         exact = [case for case in episodes if case.critic == "exact" and not case.off_policy]
         is_sound = bool(exact) and all(case.verdict == "unbiased" for case in exact)
-        at_edges = segment_mistakes(failing, self._compiled_for(cases[0].world), is_sound)
+        at_edges = segment_mistakes(failing, self._compiled, is_sound)
         return mistakes_in(episodes or segments) + at_edges
 
     def _fresh_cases(self, suite: Suite, condition: Condition) -> list[Case]:
@@ -186,7 +183,7 @@ class Judge:
         if case.method != "enumeration" or not case.evidence.is_finite:
             return False
         assert isinstance(case.world, TableWorld)
-        mean = mean_without_tail(case.world, Job(self._compiled_for(case.world), "exact", "bootstrap"))
+        mean = mean_without_tail(case.world, Job(self._compiled, "exact", "bootstrap"))
         return norm(mean - case.evidence.mean) <= EXACT_TOLERANCE * case.evidence.bias
 
     def _again(self, case: Case, estimator: object) -> Report:

@@ -10,6 +10,7 @@ from pg_jax._util.configured import Configured
 from pg_jax._util.keys import key_of
 from pg_jax._util.precision import float32, widen
 from pg_jax._xla.compiling import jit
+from pg_jax._xla.tracing import keyed_on, new_key
 from pg_jax.envs import Env, make_env
 from pg_jax.estimators import normalized, reward_to_go
 from pg_jax.exact.models.mdp import TabularMDP
@@ -48,7 +49,7 @@ def first_update(
         mdp = subject.mdp
         # Only the shapes matter here, and whole episodes would insist on a time limit.
         env = make_env(mdp.replace(horizon=mdp.horizon or 1) if isinstance(mdp, TabularMDP) else mdp)
-        with float32():
+        with float32(), keyed_on(new_key()):
             params, critic_params = widen(jit(functools.partial(_start, recipe, env, seed))())
         subject = subject._replace(params=params) if has_own_start else subject
         critic = functools.partial(critic.apply, critic_params) if is_learned else critic

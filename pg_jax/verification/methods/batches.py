@@ -28,6 +28,7 @@ class Batches:
     def __init__(self, world: TableWorld, ordered: bool) -> None:
         self.world, self.ordered, self.chunk = world, ordered, world.chunk(world.listed_rows)
         of_column, size = world.listing.probability, world.batch_size
+        self._pool = min(max(len(of_column), _POOL), self.chunk * size)
         if ordered:
             self.probability = functools.reduce(np.multiply.outer, [of_column] * size).ravel()
         else:
@@ -45,16 +46,19 @@ class Batches:
     def arguments(self, members: np.ndarray, critic: str, time_limit: str) -> tuple[Batch, np.ndarray]:
         """Up to `chunk` batches for a compiled estimator, repeated so that every call has one shape."""
         world, members = self.world, np.resize(members, (self.chunk, self.world.batch_size))
-        columns = len(world.listing.probability)
-        pool = min(max(columns, _POOL), members.size)
-        if columns > pool:
-            trajectory = world.listing.trajectory(members.ravel())
-            return world.batch(trajectory, critic, time_limit), side_by_side(*members.shape)
-        if (key := (pool, critic, time_limit)) not in world.memo:
-            world.memo[key] = world.batch(
-                world.listing.trajectory(np.arange(pool) % columns), critic, time_limit
-            )
-        return world.memo[key], members.astype(np.int32)
+        if len(world.listing.probability) <= self._pool:
+            return self.some_columns(critic, time_limit), members.astype(np.int32)
+        return world.batch(world.listing.trajectory(members.ravel()), critic, time_limit), side_by_side(
+            *members.shape
+        )
+
+    def some_columns(self, critic: str, time_limit: str) -> Batch:
+        """As many of the columns as are assembled at once, and all of them if they are few."""
+        world = self.world
+        if (key := (self._pool, critic, time_limit)) not in world.memo:
+            numbers = np.arange(self._pool) % len(world.listing.probability)
+            world.memo[key] = world.batch(world.listing.trajectory(numbers), critic, time_limit)
+        return world.memo[key]
 
 
 @functools.lru_cache(maxsize=32)

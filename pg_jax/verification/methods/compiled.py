@@ -1,80 +1,88 @@
 """An estimator compiled for many batches at once, through training's own surrogate."""
 
-import contextlib
-import dis
 import functools
 import time
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pg_jax._util.checks import InputError
 from pg_jax._util.configured import Configured
 from pg_jax._util.precision import float64
 from pg_jax._util.trees import over_steps
 from pg_jax._xla.compiling import jit
+from pg_jax._xla.jaxprs import inputs_read
+from pg_jax._xla.tracing import fingerprint, keyed_on
 from pg_jax.batch import Batch
-from pg_jax.estimators import CATALOGUE
-from pg_jax.surrogate import WrongAnswer, batch_gradient, credit_of, entropy_term, fields_read
+from pg_jax.fingerprints import is_built_in
+from pg_jax.surrogate import (
+    Credit,
+    batch_gradient,
+    credit_gradient,
+    credit_of,
+    entropy_term,
+    returns_gradient,
+)
 from pg_jax.types import Params, Policy
+from pg_jax.verification.methods.refusals import refusals
 from pg_jax.verification.problems.world import World
 
-_RAISE = dis.opmap["RAISE_VARARGS"]
-_ARRAY_LIBRARIES = ("jax", "jaxlib", "numpy", "flax")
 
+class Traits(NamedTuple):
+    """What tracing shows of an estimator at one shape. `code` is its fingerprint."""
 
-class Refusal(Exception):
-    """The estimator turned a shape down on purpose with `error`, as one does at a B that it cannot use."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+    code: str
+    is_randomized: bool
+    is_single_precision: bool
 
 
 class CompiledEstimator:
-    """One estimator with one policy. Rewards, gamma, critics and parameters are data: one compile a shape.
+    """One estimator, for one call of `verify`. Rewards, gamma, critics and parameters are data.
 
     Its methods take `columns`, a batch [T, C], and `members` [N, B], which make N batches of those columns.
+    They raise `Refusal` if the estimator turns that shape down. The surrogate's gradient is a program of its
+    own, so that a new estimator compiles little.
     """
 
-    def __init__(self, estimator: Configured, policy: Policy, has_bonus: bool = False) -> None:
+    def __init__(self, estimator: Configured) -> None:
         self.estimator = estimator
-        # A user's function is traced afresh. JAX would not notice that a helper or a global has been edited,
-        # and the verdict would be on the old code.
-        built_in = any(estimator.function is function for function in CATALOGUE.values())
-        self._one, self._many, self._weights = (_kept if built_in else _jitted)(policy, has_bonus)
-        self._randomized: dict[Any, bool] = {}
+        self._traits: dict[Any, Traits] = {}
 
     def __call__(self, world: World, columns: Batch, members: np.ndarray, seed: int = 0) -> np.ndarray:
         """Each batch's estimate, flattened: [N, P]. Every batch gets its own key."""
-        numbers = np.float64(world.use.entropy_bonus), np.int64(seed)
+        policy, bonus, at = world.function, world.use.entropy_bonus, (columns, members, world.params)
         with float64():
-            estimates = np.asarray(self._many(self.estimator, columns, members, world.params, *numbers))
+            if returns_gradient(self.estimator):
+                with keyed_on(self.traits(world, columns).code):
+                    estimates = np.asarray(_own_gradients(policy, self.estimator, *at, np.int64(seed)))
+            else:
+                credit = self.credit(world, columns, members, seed)
+                with keyed_on(world.code):
+                    estimates = np.asarray(_gradients(policy, credit, *at))
+            if bonus:
+                with keyed_on(world.code):
+                    estimates = estimates + bonus * np.asarray(_entropy_gradients(policy, *at))
         return estimates if world.scale == 1 else world.scale * estimates
 
-    def weights(self, columns: Batch, members: np.ndarray) -> np.ndarray | None:
-        """Each batch's weights [N, T, B], if the estimator gives any."""
-        with float64():
-            weights = self._weights(self.estimator, columns, members)
-        return None if weights is None else np.asarray(weights)
+    def credit(self, world: World, columns: Batch, members: np.ndarray, seed: int = 0) -> Credit:
+        """Each batch's answer, with leaves [N, T, B, ...]."""
+        with float64(), keyed_on(self.traits(world, columns).code):
+            return _credits(self.estimator, columns, members, np.int64(seed))
 
-    def is_randomized(self, world: World, columns: Batch) -> bool:
-        """Whether the estimate depends on `batch.key`. Raises what the estimator raises at this shape."""
+    def traits(self, world: World, columns: Batch) -> Traits:
+        """Those at the shape of the world's batches."""
         shape = len(columns.reward), world.batch_size, tuple(columns.critic)
-        if shape not in self._randomized:
-            with float64():
-                one, batch = self._one_batch(world, columns)
-                self._randomized[shape] = "key" in fields_read(one, batch)
-        return self._randomized[shape]
-
-    def is_single_precision(self, world: World, columns: Batch) -> bool:
-        """Whether anything on the way to the estimate is cast to float32."""
-        with float64():
-            one, batch = self._one_batch(world, columns)
-            return "f32[" in str(jax.make_jaxpr(one)(batch))
+        if shape not in self._traits:
+            arguments = self.estimator, _one_batch(columns, world.batch_size), world.params
+            with float64(), refusals():
+                is_ours = is_built_in(self.estimator) and not returns_gradient(self.estimator)
+                code = "" if is_ours else fingerprint(_answer, *arguments, policy=world.function).code
+                leaves, tree = jax.tree.flatten(arguments)
+                shapes = tuple(jax.ShapeDtypeStruct(np.shape(x), getattr(x, "dtype", float)) for x in leaves)
+                self._traits[shape] = _traits(code, world.function, tree, shapes)
+        return self._traits[shape]
 
     def seconds(self, world: World, columns: Batch, members: np.ndarray) -> float:
         """The time for one estimate: the best of three calls, after one that compiles."""
@@ -85,86 +93,82 @@ class CompiledEstimator:
             times.append((time.perf_counter() - start) / len(members))
         return min(times[1:])
 
-    def _one_batch(self, world: World, columns: Batch) -> tuple[Any, Batch]:
-        def one(batch: Batch) -> Array:
-            return self._one(self.estimator, batch, world.params, np.float64(world.use.entropy_bonus))
-
-        members = np.zeros(world.batch_size, np.int32)
-        return one, jax.eval_shape(lambda columns: _batch_of(columns, members, jax.random.key(0)), columns)
-
 
 def side_by_side(num_batches: int, batch_size: int) -> np.ndarray:
     """The members [N, B] of batches that take N * B columns in turn."""
     return np.arange(num_batches * batch_size, dtype=np.int32).reshape(num_batches, batch_size)
 
 
-@contextlib.contextmanager
-def own_errors() -> Iterator[None]:
-    """Lets the estimator's own error out in place of a `Refusal`."""
-    try:
-        yield
-    except Refusal as refusal:
-        raise refusal.error from refusal.error.__cause__
+def _answer(estimator: Configured, batch: Batch, params: Params, *, policy: Policy) -> Any:
+    """All that the user's estimator has a part in."""
+    if returns_gradient(estimator):
+        return batch_gradient(estimator, batch, policy, params)
+    return credit_of(estimator, batch)
 
 
-def _is_deliberate(error: BaseException) -> bool:
-    """Whether `error` says "not for me", and comes from a `raise` or `assert` outside the array libraries."""
-    while isinstance(error, InputError) and error.__cause__ is not None:
-        error = error.__cause__
-    place = error.__traceback__
-    while place is not None and place.tb_next is not None:
-        place = place.tb_next
-    if place is None or isinstance(error, WrongAnswer):
-        return False
-    library = place.tb_frame.f_globals.get("__name__", "").partition(".")[0]
-    is_stated = place.tb_frame.f_code.co_code[place.tb_lasti] == _RAISE and library not in _ARRAY_LIBRARIES
-    return is_stated and isinstance(error, ValueError | AssertionError | NotImplementedError)
+@functools.lru_cache(maxsize=256)
+def _traits(code: str, policy: Policy, tree: Any, shapes: tuple[Any, ...]) -> Traits:
+    def answer(key: Array, *leaves: Array) -> Any:
+        estimator, batch, params = tree.unflatten(leaves)
+        return _answer(estimator, batch.replace(key=key), params, policy=policy)
+
+    # Under `jit` it is traced once for both questions.
+    traced, arguments = jax.jit(answer), (jax.eval_shape(jax.random.key, 0), *shapes)
+    with keyed_on(code):
+        is_randomized = inputs_read(traced, *arguments)(True)[0]
+        return Traits(code, is_randomized, "f32[" in str(jax.make_jaxpr(traced)(*arguments)))
 
 
-def _batch_of(columns: Batch, members: Any, key: Array) -> Batch:
+def _one_batch(columns: Batch, batch_size: int) -> Batch:
+    """The shapes of one batch."""
+
+    def resized(x: Array) -> Any:
+        return jax.ShapeDtypeStruct((len(x), batch_size, *x.shape[2:]) if x.ndim else (), x.dtype)
+
+    return jax.tree.map(resized, columns).replace(key=jax.eval_shape(jax.random.key, 0))
+
+
+def _batches(columns: Batch, members: Array, seed: Array | None) -> Batch:
+    """Leaves [N, T, B, ...]."""
+
     def pick(x: Array) -> Array:
-        return x.at[:, members].get(mode="promise_in_bounds", wrap_negative_indices=False) if x.ndim else x
+        if not x.ndim:
+            return jnp.broadcast_to(x, len(members))
+        numbers = jax.lax.GatherDimensionNumbers((1, *range(3, x.ndim + 1)), (1,), (1,))
+        return jax.lax.gather(x, places, numbers, (len(x), 1, *x.shape[2:]), mode="promise_in_bounds")
 
-    return jax.tree.map(pick, columns).replace(key=key)
+    places = members[..., None]
+    keys = None if seed is None else jax.random.split(jax.random.key(seed), len(members))
+    return jax.tree.map(pick, columns).replace(key=keys)
 
 
-def _batches_of(columns: Batch, members: Array, seed: Array | int) -> Batch:
-    keys = jax.random.split(jax.random.key(seed), len(members))
-    return jax.vmap(_batch_of, (None, 0, 0))(columns, members, keys)
+def _flat(gradients: Params) -> Array:
+    return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(gradients)], axis=1)
 
 
-def _jitted(policy: Policy, has_bonus: bool) -> tuple[Any, Any, Any]:
+@jit
+def _credits(estimator: Configured, columns: Batch, members: Array, seed: Array) -> Credit:
+    return jax.vmap(functools.partial(credit_of, estimator))(_batches(columns, members, seed))
+
+
+@functools.partial(jit, static_argnums=0)
+def _gradients(policy: Policy, credit: Credit, columns: Batch, members: Array, params: Params) -> Array:
+    gradient = functools.partial(credit_gradient, policy=policy, params=params)
+    return _flat(jax.vmap(gradient)(credit, _batches(columns, members, None)))
+
+
+@functools.partial(jit, static_argnums=0)
+def _own_gradients(
+    policy: Policy, estimator: Configured, columns: Batch, members: Array, params: Params, seed: Array
+) -> Array:
+    gradient = functools.partial(batch_gradient, estimator, policy=policy, params=params)
+    return _flat(jax.vmap(gradient)(_batches(columns, members, seed)))
+
+
+@functools.partial(jit, static_argnums=0)
+def _entropy_gradients(policy: Policy, columns: Batch, members: Array, params: Params) -> Array:
     def entropy(params: Params, batch: Batch) -> Array:
         distribution = over_steps(functools.partial(policy, params), batch.obs)
-        return (
-            jnp.sum(entropy_term(distribution, batch.step_weight), where=batch.valid) / batch.valid.shape[1]
-        )
+        return jnp.sum(entropy_term(distribution, batch.step_weight), where=batch.valid) / members.shape[1]
 
-    @jax.jit
-    def one(estimator: Configured, batch: Batch, params: Params, bonus: Array) -> Array:
-        try:
-            gradient = batch_gradient(estimator, batch, policy, params)
-        except Exception as error:
-            if _is_deliberate(error):
-                raise Refusal(error) from None
-            raise
-        if has_bonus:
-            gradient = jax.tree.map(lambda g, h: g + bonus * h, gradient, jax.grad(entropy)(params, batch))
-        return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(gradient)])
-
-    @jit
-    def many(
-        estimator: Configured, columns: Batch, members: Array, params: Params, bonus: Array, seed: Array
-    ) -> Array:
-        return jax.vmap(one, (None, 0, None, None))(
-            estimator, _batches_of(columns, members, seed), params, bonus
-        )
-
-    @jit
-    def weights(estimator: Configured, columns: Batch, members: Array) -> Array | None:
-        return jax.vmap(lambda batch: credit_of(estimator, batch).weights)(_batches_of(columns, members, 0))
-
-    return one, many, weights
-
-
-_kept = functools.lru_cache(maxsize=8)(_jitted)
+    return _flat(jax.vmap(jax.grad(entropy), (None, 0))(params, _batches(columns, members, None)))

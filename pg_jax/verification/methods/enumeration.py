@@ -8,10 +8,10 @@ import dataclasses
 
 import numpy as np
 
-from pg_jax.batch import Batch
 from pg_jax.verification.methods import bounds
 from pg_jax.verification.methods.batches import Batches, begins_ordered
 from pg_jax.verification.methods.bounds import Tally
+from pg_jax.verification.methods.compiled import Traits
 from pg_jax.verification.methods.evidence import EXACT_TOLERANCE, Evidence, evidence_in
 from pg_jax.verification.methods.job import Job, Options
 from pg_jax.verification.problems.tabular import TableWorld, fits
@@ -39,7 +39,7 @@ def mean_without_tail(world: TableWorld, job: Job) -> np.ndarray:
 
 def _listed(batches: Batches, job: Job, options: Options) -> Evidence:
     world = batches.world
-    if job.compiled.is_randomized(world, _example(batches, job)):
+    if _traits(batches, job).is_randomized:
         return _partly_sampled(batches, job, options, "keys")
     tally = _in_every_order(batches, job) if batches.ordered else _if_symmetric(batches, job, options)
     if tally is None and not fits(world, ordered=True):
@@ -51,7 +51,7 @@ def _listed(batches: Batches, job: Job, options: Options) -> Evidence:
     )
     # Where estimates dwarf their mean, float32's rounding alone can pass the tolerance.
     in_doubt = 0 < found.bias - EXACT_TOLERANCE * found.unit <= _FLOAT32 * found.size
-    if in_doubt and job.compiled.is_single_precision(world, _example(batches, job)):
+    if in_doubt and _traits(batches, job).is_single_precision:
         return dataclasses.replace(found, precision=_FLOAT32)
     return found
 
@@ -80,7 +80,7 @@ def _if_symmetric(batches: Batches, job: Job, options: Options) -> Tally | None:
             continue
         size = np.abs(in_order).max() + world.magnitude(job.critic, job.time_limit)
         change = np.abs(shuffled - in_order[repeated]).max() / (_ROUNDINGS * size or 1)
-        if precision < change <= _FLOAT32 and job.compiled.is_single_precision(world, _example(batches, job)):
+        if precision < change <= _FLOAT32 and _traits(batches, job).is_single_precision:
             precision = _FLOAT32 / 100
         if not change <= precision:
             return None
@@ -134,9 +134,8 @@ def _estimates(batches: Batches, job: Job, members: np.ndarray, seed: int = 0) -
     return job.compiled(batches.world, *arguments, seed)[: len(members)]
 
 
-def _example(batches: Batches, job: Job) -> Batch:
-    """Columns, for their shapes."""
-    return batches.arguments(np.zeros((1, 1), int), job.critic, job.time_limit)[0]
+def _traits(batches: Batches, job: Job) -> Traits:
+    return job.compiled.traits(batches.world, batches.some_columns(job.critic, job.time_limit))
 
 
 def _in_chunks(count: int, size: int) -> list[np.ndarray]:

@@ -10,6 +10,8 @@ import numpy as np
 
 from pg_jax._util.precision import float32, widen
 from pg_jax._xla.compiling import jit
+from pg_jax._xla.tracing import keyed_on
+from pg_jax.fingerprints import code_of, is_built_in
 from pg_jax.networks import Network, by_value
 from pg_jax.types import CriticFunction, Observation, Params
 
@@ -22,7 +24,9 @@ def is_network(candidate: Any) -> bool:
 def generic_params(network: Any, obs: Observation) -> Params:
     """Parameters away from the network's start, where it is often uniform or zero."""
     with float32():
-        return perturbed(_initial_params(by_value(network), obs), 0, 1.0)
+        network = by_value(network)
+        with keyed_on("" if is_built_in(network) else code_of(network.init, jax.random.key(0), obs)):
+            return perturbed(_initial_params(network, obs), 0, 1.0)
 
 
 def critic_function(critic: Any, obs: Observation) -> CriticFunction:

@@ -14,6 +14,7 @@ from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float32, float64, widen
 from pg_jax._util.trees import flatten, over_steps
 from pg_jax._xla.compiling import jit
+from pg_jax._xla.tracing import keyed_on, new_key
 from pg_jax.batch import Batch, returns
 from pg_jax.collect.assembly import to_batch
 from pg_jax.collect.rollout import Trajectory
@@ -21,9 +22,10 @@ from pg_jax.critics import prediction
 from pg_jax.distributions import require_known_law
 from pg_jax.envs import Env, make_env
 from pg_jax.exact.models.lqg import LQG
+from pg_jax.fingerprints import env_code
 from pg_jax.types import Collector, Observation, Params, Policy
 from pg_jax.verification.problems.parameters import critic_function, is_network
-from pg_jax.verification.problems.world import World, draw_in_turn, features, largest_score
+from pg_jax.verification.problems.world import World, draw_in_turn, features
 
 # A critic's output from one observation and the time.
 TimedCritic = Callable[[Any, Array], Any]
@@ -43,8 +45,11 @@ class SimulatedWorld(World):
                 f"A table of values needs a TabularMDP, and {self.name} is not one. Give the critic as a "
                 "function of one observation, or as a network."
             )
-        with float64():
+        self._env_code = env_code(self.env)
+        with float64(), keyed_on(self.code):
             require_known_law(jax.eval_shape(self.function, self.params, self.one_obs))
+        # Its programs are this world's alone, but JAX would reuse what it has traced of a critic's helpers.
+        self._critic_code = "" if self.own_critic is None else new_key()
         self._assembler = functools.cache(self._compiled_assembler)
 
     @property
@@ -76,17 +81,18 @@ class SimulatedWorld(World):
 
     @functools.cached_property
     def largest_score(self) -> float:
-        return largest_score(self.function, self.params, self._pilot_steps[0])
+        return self._largest_score_at(self._pilot_steps[0])
 
     def draw(self, seed: int, columns: int) -> Trajectory:
         # JAX remembers a NumPy array's precision by identity, so it gets copies.
         params = jax.tree.map(np.array, self.acting_params)
-        with float32():
+        with float32(), keyed_on(self.code, self._env_code):
             return widen(_draw(self._drawing(columns), self.function, self.env, params, np.uint32(seed)))
 
     def batch(self, trajectory: Trajectory, critic: str, time_limit: str) -> Batch:
-        with float64():
-            return self._assembler(critic, time_limit)(trajectory)
+        assemble = self._assembler(critic, time_limit)
+        with float64(), keyed_on(self.code, self._critic_code):
+            return assemble(trajectory)
 
     def _named_critic(self, critic: str, time_limit: str) -> TimedCritic:
         shape = () if self.env.num_actions is None else (self.env.num_actions,)

@@ -9,6 +9,7 @@ import numpy as np
 from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float64, widen
 from pg_jax._xla.compiling import jit
+from pg_jax._xla.tracing import keyed_on, new_key
 from pg_jax.critics import prediction
 from pg_jax.distributions import Distribution
 from pg_jax.exact.chain import Chain
@@ -25,9 +26,10 @@ class Predictor:
 
     def __init__(self, critic: CriticFunction) -> None:
         self._predict = jit(jax.vmap(lambda obs, distribution: prediction(critic(obs), distribution)))
+        self._key = new_key()
 
     def __call__(self, observations: Observation, distributions: Distribution) -> Outputs:
-        with float64():
+        with float64(), keyed_on(self._key):
             return jax.tree.map(lambda table: table[None], widen(self._predict(observations, distributions)))
 
 

@@ -17,6 +17,7 @@ from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float32, float64, widen
 from pg_jax._util.trees import flatten
 from pg_jax._xla.compiling import jit
+from pg_jax._xla.tracing import keyed_on
 from pg_jax.batch import Batch
 from pg_jax.collect.assembly import to_batch
 from pg_jax.collect.listing import Listing, count_batches, law_after
@@ -37,7 +38,7 @@ from pg_jax.verification.problems.table_critics import (
     exact_q,
     read_tables,
 )
-from pg_jax.verification.problems.world import World, draw_in_turn, largest_score
+from pg_jax.verification.problems.world import World, draw_in_turn
 
 # Enumeration's limit: batches x rows x columns in a batch.
 MAX_ROWS = 2**24
@@ -70,6 +71,7 @@ class TableWorld(World):
         super().__post_init__()
         self.at_states = StatePolicy(self.mdp, self.function, self.params)
         self.at_states.params.require_floats()
+        self.code = self.at_states.code
         self.chain = self.at_states.chain(self.gamma)
         self.observations = widen(self.mdp.observation)
         self.distributions, self.probs = self._policy_table(self.params)
@@ -150,7 +152,7 @@ class TableWorld(World):
     @functools.cached_property
     def largest_score(self) -> float:
         live = jax.tree.map(lambda x: x[~self.mdp.terminal], self.observations)
-        return largest_score(self.function, self.params, live)
+        return self._largest_score_at(live)
 
     def targets(self, critic: str, time_limit: str) -> list[np.ndarray]:
         tail = "exact" if self.use.in_recipe else critic
@@ -287,7 +289,7 @@ class TableWorld(World):
 
     def _policy_table(self, params: Params) -> tuple[Any, np.ndarray]:
         """The policy's distribution at every state, and its probabilities [S, A]."""
-        with float64():
+        with float64(), keyed_on(self.code):
             table = widen(_at_states(self.function, params, self.observations))
         usable = np.isfinite(table.logits.max(axis=1, keepdims=True))
         if not np.all(usable[:, 0] | self.mdp.terminal):

@@ -14,10 +14,12 @@ from jax import Array
 from pg_jax._util.precision import float64, widen
 from pg_jax._util.trees import flatten
 from pg_jax._xla.compiling import jit
+from pg_jax._xla.tracing import keyed_on
 from pg_jax.batch import Batch
 from pg_jax.collect.rollout import Trajectory
 from pg_jax.distributions import Categorical
 from pg_jax.envs import Env
+from pg_jax.fingerprints import code_of
 from pg_jax.policy import as_function
 from pg_jax.types import Actor, Collector, Observation, Params, Policy
 
@@ -116,6 +118,12 @@ class World:
         """An observation."""
         raise NotImplementedError
 
+    @functools.cached_property
+    def code(self) -> str:
+        """The policy's fingerprint. Every compiled program that holds the policy is keyed on it."""
+        with float64():
+            return code_of(self.function, self.params, widen(self.one_obs))
+
     @property
     def ratio_range(self) -> tuple[float, float]:
         """The least and the greatest probability ratio of one step that is known to occur."""
@@ -166,6 +174,14 @@ class World:
         fitting = int(self.chunk_rows / (self.cost * rows * self.batch_size))
         return max(2, min(fitting, _CHUNK_ENTRIES // self.size))
 
+    def _largest_score_at(self, obs: Observation) -> float:
+        """The largest `‖psi‖` of a discrete action at observations [S, ...], or at 1,024 of them; else 0."""
+        stride = math.ceil(len(jax.tree.leaves(obs)[0]) / 1024)
+        with float64(), keyed_on(self.code):
+            return float(
+                _largest_score(self.function, self.params, widen(jax.tree.map(lambda x: x[::stride], obs)))
+            )
+
     def _drawing(self, columns: int) -> tuple[Collector, ...]:
         """The collectors that take the warm-up steps, if there are any, and then draw `columns` columns."""
         return tuple(self.collector.resized(columns, rows) for rows in (self.warmup, self.rows) if rows)
@@ -183,13 +199,6 @@ def draw_in_turn(collectors: tuple[Collector, ...], act: Actor, env: Env, seed: 
 def features(obs: Observation) -> Array:
     """One observation, any pytree, as a vector."""
     return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(obs)])
-
-
-def largest_score(policy: Policy, params: Any, obs: Any) -> float:
-    """The largest `‖psi‖` of any discrete action at observations [S, ...], or at 1,024 of them; else 0."""
-    stride = math.ceil(len(jax.tree.leaves(obs)[0]) / 1024)
-    with float64():
-        return float(_largest_score(policy, params, widen(jax.tree.map(lambda x: x[::stride], obs))))
 
 
 @functools.partial(jit, static_argnums=0)

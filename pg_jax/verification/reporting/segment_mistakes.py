@@ -1,5 +1,6 @@
 """Mistakes at the edges of a segment, found by changing a batch and seeing which weights move."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -9,6 +10,7 @@ from pg_jax.batch import Batch
 from pg_jax.surrogate import returns_gradient
 from pg_jax.verification.methods.compiled import CompiledEstimator, side_by_side
 from pg_jax.verification.problems.tabular import TableWorld, can_list
+from pg_jax.verification.problems.world import World
 from pg_jax.verification.reporting.case import Case
 
 SUM_ACROSS_RESET = "a sum across a reset"
@@ -37,13 +39,14 @@ def segment_mistakes(cases: list[Case], compiled: CompiledEstimator, sound_on_ep
     by_world = {case.world: case for case in cases if (case.world.rows, case.batch_size) == shape}
     members = side_by_side(_BATCHES, shape[1])
 
-    def weights(batch: Batch) -> np.ndarray:
-        found = compiled.weights(batch, members)
-        return np.zeros((shape[0], _BATCHES)) if found is None else found[:, :, 0].T
+    def weights(world: World, batch: Batch) -> np.ndarray:
+        found = compiled.credit(world, batch, members).weights
+        return np.zeros((shape[0], _BATCHES)) if found is None else np.asarray(found)[:, :, 0].T
 
     shown = set()
     for case in list(by_world.values())[:_MOST_WORLDS]:
-        shown |= _shown(_some_columns(case, members.size), members[:, 0], weights, sound_on_episodes)
+        columns = _some_columns(case, members.size)
+        shown |= _shown(columns, members[:, 0], functools.partial(weights, case.world), sound_on_episodes)
     return [name for name in ADVICE if name in shown]
 
 
