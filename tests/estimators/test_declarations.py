@@ -12,9 +12,6 @@ import pg_jax as pg
 from pg_jax._util.precision import float64
 from pg_jax._util.trees import flatten
 from pg_jax.estimators import CATALOGUE, dice_objective
-from pg_jax.verification.methods.compiled import CompiledEstimator
-from pg_jax.verification.methods.enumeration import Batches
-from pg_jax.verification.problems.reading import world_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -48,7 +45,7 @@ def test_unbiased_under_its_conditions(name):
     declared = conditions_declared(CATALOGUE[name])
     report, cases = all_cases(name)
     met = [case for case in cases if not broken_conditions(declared, case)]
-    assert bool(met) != declared.never
+    assert {case.kind for case in met} == (set() if declared.never else {"whole episodes", "segments"})
     assert min(case.batch_size for case in cases) == declared.min_batch
     assert {case.method for case in cases} == {"sampling" if declared.randomized else "enumeration"}
     for case in met:
@@ -65,7 +62,9 @@ def test_biased_where_any_one_condition_is_broken(name):
     for condition in set().union(*(broken_conditions(declared, case) for case in cases)):
         besides = {"never"} if declared.never else set()
         alone = [case for case in cases if broken_conditions(declared, case) == {condition} | besides]
-        assert any(case.verdict == "biased" for case in alone), condition
+        assert {case.kind for case in alone if case.verdict == "biased"} == {"whole episodes", "segments"}, (
+            condition
+        )
 
 
 @pytest.mark.parametrize("name", [name for name, each in CATALOGUE.items() if each.declaration.unless])
@@ -79,15 +78,14 @@ def test_the_setting_that_waives_the_exact_critic(name):
 
 def test_needs_q_is_declared_by_those_that_read_q():
     mdp = pg.exact.random_mdp(num_states=2, num_actions=2, horizon=2)
-    world = world_of(mdp, None, None, gamma=0.9, own_critic=np.ones(2))
     for name, estimator in CATALOGUE.items():
-        program = CompiledEstimator(pg.configure(estimator), world.function, True)
-        episodes = world.episodes(Batches(world, 2).paths(np.arange(1)), "own", "terminal")
         if estimator.declaration.needs_q:
             with pytest.raises(pg.InputError, match="q_values"):
                 pg.verify(name, mdp, critic=np.ones(2))
         else:
-            assert program.is_randomized(episodes, world.params) == estimator.declaration.randomized
+            assert (
+                pg.verify(name, mdp, critic=np.ones(2)).method == "sampling"
+            ) == estimator.declaration.randomized
 
 
 def test_per_parameter_baseline_is_unbiased():

@@ -35,6 +35,7 @@ def test_sampled_rows_share_batches_and_bracket_the_truth():
     assert copy.variance_interval[0] < exact.variance < copy.variance_interval[1]
     assert copy.bias_interval[0] == 0 and twice.bias_interval[0] < 1 < twice.bias_interval[1]
     assert (mean.relative_bias, mean.bias_interval) == (pytest.approx(1 / 8), None)
+    assert mean.bias_method == "formula" and "sampling; bias by formula" in str(table)
 
     assert json.loads(json.dumps(table.to_dict(), allow_nan=False))["rows"][1]["estimator"] == "<copy>"
     frame = table.to_pandas()

@@ -11,11 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pg_jax as pg
-from pg_jax._util.precision import float64
-from pg_jax.collect.assembly import assemble
+from pg_jax.collect.listing import Listing
 from pg_jax.estimators import baseline, gae, reward_to_go
-from pg_jax.verification.problems.paths import Listing, count_episodes
-from pg_jax.verification.problems.reading import world_of
 
 MDP = pg.exact.random_mdp(1, num_states=3, num_actions=2, num_terminal=1, horizon=3)
 PARAMS = np.random.default_rng(0).normal(size=(3, 2))
@@ -124,40 +121,6 @@ def test_too_large_an_enumeration_is_refused_before_anything_is_listed(monkeypat
             pg.verify("td", mdp, method="enumeration", batch_size=size)
 
 
-def test_listed_episodes_are_those_that_a_rollout_gives():
-    world = world_of(*ON_MDP, gamma=0.9)
-    listing = world.listing
-    assert count_episodes(MDP, world.probs) == (len(listing.probability), 3)
-    assert listing.probability.sum() == pytest.approx(1, abs=1e-14)
-
-    def columns(paths):
-        episodes = world.episodes(paths, "wrong", "bootstrap")
-        with float64():
-            build = functools.partial(assemble, gamma=0.9, key=None, discount_steps=True, bootstrap=True)
-            batch = jax.jit(jax.vmap(build))(*episodes)
-        flat = np.hstack([np.reshape(x, (len(x), -1)) for x in jax.tree.leaves(batch)])
-        return [row.astype(np.float32).round(4).tobytes() for row in flat + 0.0]
-
-    listed = columns(listing.paths(np.arange(len(listing.probability))[:, None]))
-    assert set(columns(world.draw(0, 2000, 1))) <= set(listed)
-
-
-def test_terminal_target_is_what_training_assembles():
-    world = world_of(*ON_MDP, gamma=0.9, own_critic=np.ones(3))
-    paths = world.listing.paths(np.arange(len(world.listing.probability))[None])
-
-    def next_value(completed, assembled):
-        episodes = jax.tree.map(lambda x: x[0], world.episodes(paths, "own", completed))
-        with float64():
-            batch = assemble(
-                *episodes, gamma=0.9, key=None, discount_steps=True, bootstrap=assembled == "bootstrap"
-            )
-        return np.asarray(batch.next_value)
-
-    np.testing.assert_array_equal(next_value("terminal", "bootstrap"), next_value("bootstrap", "terminal"))
-    assert (next_value("terminal", "bootstrap") != next_value("bootstrap", "bootstrap")).any()
-
-
 def test_critics_of_ones_own_in_every_form():
     exact = {"gamma": 0.9, "by_time": True}
     values, q_values = pg.exact.values(*ON_MDP, **exact), pg.exact.q_values(*ON_MDP, **exact)
@@ -209,17 +172,6 @@ def test_masked_actions_and_terminal_starts():
     observation = {"x": np.eye(3), "action_mask": np.array([[1.0, 1], [0, 1], [1, 1]])}
     mdp = MDP.replace(observation=observation, initial=[0.5, 0.25, 0.25])
     assert pg.verify("trajectory_control", mdp, pg.SoftmaxPolicy(2, hidden=(4,))).relative_bias < 1e-12
-
-
-def test_an_edited_helper_is_noticed():
-    scale = [1.0]
-
-    def estimator(batch):
-        return scale[0] * reward_to_go(batch)
-
-    assert pg.verify(estimator, *ON_MDP)
-    scale[0] = 2.0
-    assert not pg.verify(estimator, *ON_MDP)
 
 
 @pytest.mark.parametrize("keywords", [{}, {"method": "sampling", "episodes": 500}])

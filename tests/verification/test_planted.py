@@ -196,6 +196,16 @@ def test_python_loop_over_time_is_unbiased_but_never_bootstraps():
     assert {case.batch_size for case in report.cases} == {3}
 
 
+def test_a_key_that_seldom_keeps_a_step_is_not_accused_where_an_action_is_rare():
+    def thinned(b):
+        return 20 * reward_to_go(b) * jax.random.bernoulli(b.key, 0.05, b.reward.shape)
+
+    assert (
+        pg.verify(pg.whole_episodes(thinned), critic="zero", batch_size=1, episodes=20_000).verdict
+        != "biased"
+    )
+
+
 def test_noise_from_the_key_is_sampled_and_is_no_bias():
     report = pg.verify(less(lambda b: 0.3 * jax.random.normal(b.key, b.reward.shape)), critic="zero")
     assert (report.verdict, report.method, report.tolerance) == ("unbiased", "sampling", 0.05)

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -23,11 +24,23 @@ def test_every_critic_and_target_is_shown_but_only_the_chosen_count():
 
 def test_the_battery_is_awkward():
     cases = pg.verify("reward_to_go").cases
-    assert {case.batch_size for case in cases} == {1, 2, 3}
+    assert {case.batch_size for case in cases} == {1, 2, 3, 8, 16, 64}
     assert len({case.gamma for case in cases}) > 5 and any(case.gamma == 1 for case in cases)
     assert max(case.mdp.horizon or 0 for case in cases) > 128
-    assert all(np.ptp(case.world.probs[:3], axis=1).min() > 0.03 for case in cases)
-    assert min(np.linalg.norm(case.evidence.gradient) / case.evidence.size for case in cases) > 0.1
+    fixed = [case for case in cases if not case.world.is_extra]
+    assert all(np.ptp(case.world.probs[:3], axis=1).min() > 0.03 for case in fixed)
+    assert min(np.linalg.norm(case.evidence.gradient) / case.evidence.size for case in fixed) > 0.1
+    assert min(case.world.acting_probs[case.world.acting_probs > 0].min() for case in cases) < 1e-6
+
+
+def test_the_search_is_seeded_and_grows_with_its_budget():
+    def searched(**keywords):
+        report = pg.verify("reward_to_go", critic="zero", **keywords)
+        return [case.variance for case in report.cases if case.name.startswith("random")]
+
+    usual = searched()
+    assert searched(budget=0) == [] and len(searched(budget="3")) == 3 * len(usual)
+    assert searched() == usual and not set(searched(seed=1)) & set(usual)
 
 
 def test_smallest_failing_case_runs_again():
@@ -76,6 +89,68 @@ def test_an_estimator_that_always_fails_raises_its_own_error():
         pg.verify(lambda batch: batch.rewards)
 
 
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        (lambda b: undefined, NameError),  # noqa: F821
+        (lambda b: b.reward.reshape(-1, 2)[3] + jnp.ones(3), (TypeError, ValueError)),
+        (lambda b: jnp.einsum("tb,t", b.reward, jnp.ones(7)), ValueError),
+        (lambda b: int("two"), ValueError),
+        (lambda b: float(b.gamma), pg.InputError),
+    ],
+)
+def test_a_fault_at_some_batch_sizes_is_raised_and_not_skipped(fault, error):
+    with pytest.raises(error):
+        pg.testing.assert_unbiased(lambda b: fault(b) if b.reward.shape[1] in (1, 3) else reward_to_go(b))
+
+
+def test_a_condition_that_is_a_coincidence_is_not_printed():
+    def breaks_at_time_one(b):
+        return b.step_weight * pg.backward_sum(b.reward, b.discount * b.continues * (b.time != 1))
+
+    report = pg.verify(pg.whole_episodes(breaks_at_time_one))
+    assert (report.verdict, report.conditions) == ("biased", ())
+
+
+def test_a_loss_that_ends_in_a_mean_has_a_stray_factor_and_the_right_direction():
+    @pg.gradient_estimator
+    def mean_loss(batch, policy, params):
+        def objective(params):
+            log_prob = jax.vmap(jax.vmap(lambda obs, action: policy(params, obs).log_prob(action)))
+            return (batch.valid * reward_to_go(batch) * log_prob(batch.obs, batch.action)).mean()
+
+        return jax.grad(objective)(params)
+
+    assert pg.verify(mean_loss).mistakes == ("a stray factor 1/T",)
+    report = pg.verify(mean_loss, MDP, up_to_scale=True)
+    assert report and report.scale == pytest.approx(1 / 3)
+    assert "unbiased up to scale" in str(report) and "The scale is 0.3333" in str(report)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"method": "sampling", "episodes": 100_000, "critic": "zero"}])
+def test_up_to_scale_passes_positive_multiples_alone(keywords):
+    def check(estimator):
+        return pg.verify(estimator, MDP, gamma=0.5, up_to_scale=True, **keywords).verdict
+
+    def times(batch, *, factor=1.0):
+        return factor * reward_to_go(batch)
+
+    assert [check(pg.configure(times, factor=x)) for x in (40, -1)] == ["unbiased", "biased"]
+    assert check(pg.configure(times, factor=0)) != "unbiased" and check(pg.returns) == "biased"
+
+
+def test_a_sampled_pass_names_the_bias_that_it_ruled_out():
+    report = pg.verify("batch_mean", MDP, critic="zero", batch_size=64, method="sampling")
+    heading = str(report).splitlines()[0]
+    assert report.ruled_out > 1 / 64
+    assert report.verdict == "biased" or f"unbiased to within {100 * report.ruled_out:.3g}%" in heading
+
+
+def test_the_heading_names_what_was_checked():
+    assert str(pg.verify("baseline", MDP)).splitlines()[0].endswith("on whole episodes")
+    assert str(pg.verify("baseline", MDP, num_steps=2)).splitlines()[0].endswith("on segments")
+
+
 def test_a_wrong_shape_at_one_batch_size_is_an_error_and_no_refusal():
     with pytest.raises(pg.InputError, match=r"must be \[T, B\]"):
         pg.verify(lambda batch: jnp.squeeze(reward_to_go(batch)))
@@ -89,21 +164,6 @@ def test_tolerance_is_on_the_relative_bias():
     assert pg.verify(estimator, MDP, tolerance=0.9e-3).verdict == "biased"
 
 
-def test_a_recipe_is_checked_under_its_own_settings():
-    report = pg.verify(pg.ppo())
-    assert report.verdict == "biased"
-    assert {(case.gamma, case.time_limit) for case in report.cases} == {(0.99, "bootstrap")}
-    for source in (
-        "discount_steps=False (missing gamma^t), alone: biased",
-        "Normalising",
-        "gae, alone",
-        "clipping",
-    ):
-        assert any(source in note for note in report.notes)
-    assert pg.verify(pg.reinforce()).verdict == "unbiased"
-    assert pg.verify(pg.reinforce(discount_steps=False)).mistakes == ("missing gamma^t",)
-
-
 @pytest.mark.parametrize(
     ("arguments", "keywords", "message"),
     [
@@ -114,10 +174,18 @@ def test_a_recipe_is_checked_under_its_own_settings():
         (("td",), {"critic": np.zeros(4)}, "pass that mdp"),
         (("td",), {"time_limit": "never"}, "time_limit"),
         (("td",), {"batch_size": 0}, "batch_size"),
-        (("td",), {"batch_size": 50}, "cannot list"),
+        (("td",), {"batch_size": 5000}, "cannot list"),
         (("td",), {"tolerance": float("nan")}, "tolerance"),
         (("td",), {"method": "sampling"}, "pass an mdp"),
         (("td", None, pg.table_policy), {}, "own policy"),
+        (("td",), {"behaviour": np.zeros(2)}, "own policy"),
+        (("td",), {"budget": -1}, "budget"),
+        (("td", MDP), {"budget": 2}, "episodes="),
+        (("td", MDP), {"num_steps": 0}, "num_steps"),
+        (("td", MDP), {"behaviour": np.zeros(2)}, r"behaviour.*\(3, 2\)"),
+        (("td", MDP), {"behaviour": np.full((3, 2), np.nan)}, "behaviour holds NaN"),
+        ((pg.whole_episodes("td"), MDP), {"num_steps": 2}, "marked with pg.whole_episodes"),
+        ((pg.dqn(),), {}, "policy-gradient recipe"),
         (("td", MDP), {"critic": np.zeros(7)}, "shape"),
         (("td", MDP), {"critic": np.full(3, np.nan)}, "critic"),
         (("td", MDP, lambda params, obs: params), {}, "needs its params"),

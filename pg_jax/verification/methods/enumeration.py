@@ -123,9 +123,9 @@ def _in_pairs(batches: Batches, job: Job, size: int, options: Options, look: int
             shares = weights * np.linalg.norm(np.subtract(*np.split(estimates, 2)), axis=1)
         noise, largest = noise + float(np.sum(shares**2)), max(largest, float(shares.max()))
     found = evidence_in(batches.world, job, options, "sampling", tally.mean, tally.spread, tally.count)
-    # Even if no draw has made a difference so far, a rare one still might.
-    draws = 2 / np.max(batches.probability / pairs)
-    largest = max(largest, max(found.size, bounds.norm(found.gradient)) / draws)
+    # Even if no draw has made a difference so far, a rare one still might, and by any episode's whole worth.
+    reach = max(found.size, found.magnitude * batches.world.largest_score)
+    largest = max(largest, reach * float(np.max(batches.probability / pairs)) / 2)
     return dataclasses.replace(found, radius=bounds.radius(noise, largest, options.level))
 
 
