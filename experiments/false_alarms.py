@@ -9,10 +9,11 @@ import sys
 import numpy as np
 
 import pg_jax as pg
+from pg_jax.collect.collectors import Episodes
 from pg_jax.verification.methods.compiled import CompiledEstimator
 from pg_jax.verification.methods.job import Job, Options
 from pg_jax.verification.methods.sampling import sample_batches
-from pg_jax.verification.problems.reading import world_of
+from pg_jax.verification.problems.reading import read_subject
 
 REPEATS, EPISODES, LEVELS = 1000, 1000, (0.001, 0.2)
 
@@ -48,13 +49,11 @@ SETTINGS = {
 
 def false_alarms(estimator, critic, mdp, policy, params):
     # This is what `verify` runs for one case, without the other critics and targets that it also prints.
-    world = world_of(mdp, policy, params, gamma=0.9)
-    job = Job(
-        CompiledEstimator(pg.estimators.as_estimator(estimator), world.function, True), critic, "terminal"
-    )
+    world = read_subject(mdp, policy, params).world(gamma=0.9, collector=Episodes(2))
+    job = Job(CompiledEstimator(pg.estimators.as_estimator(estimator)), critic, "terminal")
 
     def accuses(level, seed):
-        (found,) = sample_batches(world, 2, [job], Options(level=level, episodes=EPISODES, seed=seed))
+        (found,) = sample_batches(world, [job], Options(level=level, episodes=EPISODES, seed=seed))
         return found.verdict(None) == "biased"
 
     return {level: sum(accuses(level, seed) for seed in range(REPEATS)) for level in LEVELS}

@@ -1,6 +1,6 @@
 """The extension points. A new kind of thing is a new value of one of these types.
 
-T is time, B columns, S states, A discrete actions, K outcomes of an action, and L times since a reset.
+T is time, B columns, S states, A discrete actions, and K outcomes of an action.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from pg_jax.distributions import Distribution
 if TYPE_CHECKING:
     from pg_jax._util.configured import Configured
     from pg_jax.batch import Batch
-    from pg_jax.collect.listing import Listing
+    from pg_jax.collect.listing import Law, Listing
     from pg_jax.collect.rollout import Position, Trajectory
     from pg_jax.critics import Critic
     from pg_jax.envs import Env
@@ -93,11 +93,11 @@ class Collector(Protocol):
     ) -> "tuple[Position | None, Trajectory]":
         """One batch's steps [T, B] from `position`, and the position after them."""
 
-    def count(self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, most: float) -> tuple[float, int]:
+    def count(self, mdp: FiniteMDP, probs: np.ndarray, start: "Law", most: float) -> tuple[float, int]:
         """How many columns `listing` has, and the most steps in one. Past `most` rows in all it is inf."""
 
-    def listing(self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, rows: int) -> "Listing":
-        """Every column that `draw` can give under `probs` [S, A], from a position of law `start` [L, S]."""
+    def listing(self, mdp: FiniteMDP, probs: np.ndarray, start: "Law", rows: int) -> "Listing":
+        """Every column that `draw` can give under `probs` [S, A], from a position of law `start`."""
 
 
 @runtime_checkable

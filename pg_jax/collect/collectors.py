@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from pg_jax.collect import listing, rollout
-from pg_jax.collect.listing import Listing
+from pg_jax.collect.listing import Law, Listing
 from pg_jax.collect.rollout import Position, Trajectory
 from pg_jax.envs import Env
 from pg_jax.types import Actor, Collector, FiniteMDP
@@ -39,10 +39,10 @@ class Episodes:
     def draw(self, act: Actor, env: Env, position: Position | None, key: Array) -> tuple[None, Trajectory]:
         return None, rollout.episodes(act, env, key, self.num_envs, self.num_steps)
 
-    def count(self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, most: float) -> tuple[float, int]:
+    def count(self, mdp: FiniteMDP, probs: np.ndarray, start: Law, most: float) -> tuple[float, int]:
         return listing.count_episodes(mdp, probs, self._limit(mdp), most)
 
-    def listing(self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, rows: int) -> Listing:
+    def listing(self, mdp: FiniteMDP, probs: np.ndarray, start: Law, rows: int) -> Listing:
         return Listing(mdp, probs, start, rows, self._limit(mdp), self.resets)
 
     def _limit(self, mdp: FiniteMDP) -> int | None:
@@ -78,10 +78,10 @@ class Segments:
         assert position is not None
         return rollout.segments(act, env, position, key, self.num_steps)
 
-    def count(self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, most: float) -> tuple[float, int]:
+    def count(self, mdp: FiniteMDP, probs: np.ndarray, start: Law, most: float) -> tuple[float, int]:
         return listing.count_segments(mdp, probs, start, self.num_steps, most), self.num_steps
 
-    def listing(self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, rows: int) -> Listing:
+    def listing(self, mdp: FiniteMDP, probs: np.ndarray, start: Law, rows: int) -> Listing:
         return Listing(mdp, probs, start, self.num_steps, mdp.horizon, self.resets)
 
 

@@ -1,7 +1,7 @@
 """Every column that a rollout can give in a finite MDP: counted, and listed with its probability."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,21 +9,28 @@ from pg_jax.collect.rollout import Steps, Trajectory
 from pg_jax.types import FiniteMDP
 
 
+class Law(NamedTuple):
+    """The `mass` [L, S] of each state, at those `times` [L] since a reset that have any."""
+
+    times: np.ndarray
+    mass: np.ndarray
+
+
 class Listing:
     """Every column of `rows` rows under `probs` [S, A], with its `probability` [E].
 
-    A column begins at a (time, state) of law `start` [L, S]. An episode is truncated at the time `limit`.
+    A column begins at a (time, state) of law `start`. An episode is truncated at the time `limit`.
     After an ending the column `resets`, or else is padded.
     """
 
     def __init__(
-        self, mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, rows: int, limit: int | None, resets: bool
+        self, mdp: FiniteMDP, probs: np.ndarray, start: Law, rows: int, limit: int | None, resets: bool
     ) -> None:
         self._mdp, self._likeliest, self._limit = mdp, probs.argmax(axis=1), limit or 0
         chances = (probs[:, :, None] * mdp.probability).reshape(len(probs), -1)
         possible, firsts = chances > 0, np.flatnonzero(mdp.initial)
-        time, state = np.nonzero(start)
-        probability = start[time, state]
+        place, state = np.nonzero(start.mass)
+        time, probability = start.times[place], start.mass[place, state]
         # A row of `history` holds each step's place in the tables [S, A, K], or -1 on padding, and its time.
         history, finished = np.tile(np.array([-1, 0], np.int32), (len(state), rows, 1)), []
         for row in range(rows):
@@ -66,13 +73,13 @@ class Listing:
         return Trajectory.of_transitions(steps, next_state)
 
 
-def one_step_on(law: np.ndarray, mdp: FiniteMDP, flow: Any, initial: np.ndarray) -> np.ndarray:
-    """The mass `law` [L, S] over (time, state) a step on by `flow` [S, S], with resets to `initial` [S]."""
-    arrived = (flow.T @ law.T).T
-    going = (arrived * ~mdp.terminal)[: None if mdp.horizon is None else mdp.horizon - 1]
-    ended = arrived[: len(going), mdp.terminal].sum() + arrived[len(going) :].sum()
-    later = np.concatenate([ended * initial[None], going])
-    return later[: np.flatnonzero(later.any(axis=1)).max(initial=0) + 1]
+def one_step_on(law: Law, mdp: FiniteMDP, flow: Any, initial: np.ndarray) -> Law:
+    """`law` one step on by `flow` [S, S], with resets to `initial` [S]."""
+    arrived = (flow.T @ law.mass.T).T
+    ends = mdp.terminal | (law.times + 1 == mdp.horizon)[:, None]
+    mass = np.concatenate([arrived[ends].sum() * initial[None], arrived * ~ends])
+    has_mass = mass.any(axis=1)
+    return Law(np.append(0, law.times + 1)[has_mass], mass[has_mass])
 
 
 def flow_of(mdp: FiniteMDP, weights: np.ndarray) -> Any:
@@ -83,9 +90,9 @@ def flow_of(mdp: FiniteMDP, weights: np.ndarray) -> Any:
     )
 
 
-def law_after(mdp: FiniteMDP, probs: np.ndarray, steps: int) -> np.ndarray:
-    """The law [L, S] of (time, state) where a run under `probs` [S, A] stands after so many steps."""
-    law, flow = mdp.initial[None], flow_of(mdp, probs[:, :, None] * mdp.probability)
+def law_after(mdp: FiniteMDP, probs: np.ndarray, steps: int) -> Law:
+    """Where a run under `probs` [S, A] stands after so many steps."""
+    law, flow = Law(np.zeros(1, int), mdp.initial[None]), flow_of(mdp, probs[:, :, None] * mdp.probability)
     for _ in range(steps):
         law = one_step_on(law, mdp, flow, mdp.initial)
     return law
@@ -104,15 +111,15 @@ def count_episodes(mdp: FiniteMDP, probs: np.ndarray, limit: int | None, most: f
     return ended + running.sum(), length
 
 
-def count_segments(mdp: FiniteMDP, probs: np.ndarray, start: np.ndarray, rows: int, most: float) -> float:
-    """How many segments of `rows` rows begin where `start` [L, S] allows. It gives up past `most` rows."""
-    branches, ways = _branches(mdp, probs), 1.0 * (start > 0)
+def count_segments(mdp: FiniteMDP, probs: np.ndarray, start: Law, rows: int, most: float) -> float:
+    """How many segments of `rows` rows begin where `start` allows. It gives up past `most` rows."""
+    branches, ways = _branches(mdp, probs), Law(start.times, 1.0 * (start.mass > 0))
     for _ in range(rows - 1):
         ways = one_step_on(ways, mdp, branches, 1.0 * (mdp.initial > 0))
-        if ways.sum() * rows > most:
+        if ways.mass.sum() * rows > most:
             return math.inf
     # The start that follows an ending in the last row is no part of the segment.
-    return float(np.sum(branches.T @ ways.sum(axis=0)))
+    return float(np.sum(branches.T @ ways.mass.sum(axis=0)))
 
 
 def count_batches(columns: float, batch_size: int, ordered: bool) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import configure
+from pg_jax._xla.tracing import same_code
 from pg_jax.collect.assembly import TIME_LIMITS
 from pg_jax.collect.collectors import collector_for
 from pg_jax.estimators import labelled, reward_to_go
@@ -28,6 +29,7 @@ from pg_jax.verification.reporting.estimator_table import Comparison, Row
 _SAMPLED_ROWS = 2**20
 
 
+@same_code()
 def compare(
     estimators: Any,
     env: Any = None,

@@ -1,5 +1,6 @@
 """`Judge`: one estimator with the caller's choices, run on a suite's worlds to give cases and a report."""
 
+import contextvars
 import dataclasses
 import functools
 import itertools
@@ -48,7 +49,8 @@ class Judge:
         """The verdict on the suite's worlds, with its diagnosis."""
         groups = suite.groups()
         with ThreadPoolExecutor(_THREADS) as pool:
-            attempts = list(zip(groups, pool.map(self._attempt, groups)))
+            jobs = [pool.submit(contextvars.copy_context().run, self._attempt, group) for group in groups]
+            attempts = [(group, job.result()) for group, job in zip(groups, jobs)]
         for group, outcome in attempts:
             if isinstance(outcome, Refusal) and (other := suite.instead_of(group[0])):
                 attempts.append((other, self._attempt(other)))
@@ -59,7 +61,7 @@ class Judge:
                 raise min(refusals, key=lambda pair: pair[0].batch_size != 2)[1]
         skipped = [f"{_shape(world)}, where it raised {_first_line(each.error)}" for world, each in refusals]
         cases, left_out, notes = self._deciding(cases)
-        return self._diagnosed(cases, suite, skipped + left_out, notes)
+        return self._diagnosed(cases, suite, suite.skipped + skipped + left_out, notes)
 
     def cases(self, world: World, settings: list[tuple[str, str]] | None = None) -> list[Case]:
         """By default every critic against both targets. Raises `Refusal` if the estimator refuses."""

@@ -15,7 +15,7 @@ from pg_jax.envs import Env, make_env
 from pg_jax.estimators import normalized, reward_to_go
 from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.types import Params, Recipe
-from pg_jax.verification.problems.parameters import is_network
+from pg_jax.verification.problems.parameters import at_params, is_network
 from pg_jax.verification.problems.reading import Subject, read_subject
 from pg_jax.verification.problems.suite import Question
 from pg_jax.verification.problems.world import World
@@ -52,7 +52,7 @@ def first_update(
         with float32(), keyed_on(new_key()):
             params, critic_params = widen(jit(functools.partial(_start, recipe, env, seed))())
         subject = subject._replace(params=params) if has_own_start else subject
-        critic = functools.partial(critic.apply, critic_params) if is_learned else critic
+        critic = at_params(critic, critic_params) if is_learned else critic
     (collector,) = question.collectors
     return subject.world(
         gamma=question.gamma, collector=collector, use=question.use, behaviour=behaviour, own_critic=critic

@@ -6,6 +6,7 @@ from typing import Any
 from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import Configured
+from pg_jax._xla.tracing import same_code
 from pg_jax.collect.assembly import TIME_LIMITS
 from pg_jax.collect.collectors import Episodes, Segments, collector_for
 from pg_jax.estimators import as_estimator
@@ -25,6 +26,7 @@ _DEFAULTS: dict[str, Any] = {"gamma": None, "critic": "any", "time_limit": "term
 _MOST_BUDGET = 1000
 
 
+@same_code()
 def verify(
     estimator: Any,
     mdp: Any = None,

@@ -60,3 +60,39 @@ def test_the_runs_own_estimator_follows_the_grid_unless_it_is_pinned():
     results = pg.sweep(algorithm, MDP, steps=8, seeds=1, grid={"estimator.by": [1, 8]}, probes=probe)
     ratio = results.probe_variance.sel(probe="own") / results.probe_variance.sel(probe="pinned")
     np.testing.assert_allclose(ratio.squeeze(), [1, 64], rtol=1e-6)
+
+
+def test_segments_are_probed_as_segments_and_lag_as_lag():
+    def leaks(b):
+        return b.step_weight * pg.backward_sum(b.reward + ~b.continues * b.discount * b.next_value, b.gamma)
+
+    # One action pays 1 and ends; the other pays 0.6 and stays. An episode's end only seems to cost nothing.
+    mdp = pg.TabularMDP(np.eye(2)[[[1, 0], [1, 1]]], [[1, 0.6], [0, 0]], [1, 0], [False, True])
+    values = pg.exact.values(mdp, pg.table_policy, np.zeros((2, 2)), gamma=0.9)
+    frozen = pg.Critic(pg.Network(lambda v, obs: obs @ v, lambda *_: np.float32(values)), learning_rate=0.0)
+    settings = {"policy": pg.TablePolicy(2), "gamma": 0.9, "discount_steps": True, "critic": frozen}
+    probe = pg.Probe({"sound": "reward_to_go", "leaks": leaks}, episodes=64_000)
+    end = pg.train(pg.a2c(learning_rate=0.0, **settings), mdp, steps=256, probes=probe).curves.isel(step=-1)
+    np.testing.assert_allclose(end.probe_cosine, [1, -1], atol=1e-5)
+    # Unbiased, its error is its variance, but for the noise in a mean of 4,000 and one segment from a reset.
+    sound = end.sel(probe="sound")
+    assert abs(sound.probe_error / sound.probe_variance - 1) < 25 / 4000
+
+    # After one large step the actors still have the first policy, which the plain return is an estimate for.
+    bandit = pg.TabularMDP(np.ones((1, 2, 1)), [[0, 1]], [1], horizon=1)
+    stale = pg.impala(policy=pg.TablePolicy(2), optimizer="sgd", learning_rate=4.0, time_limit="terminal")
+    probe = pg.Probe(["reward_to_go", "importance_sampling"], episodes=16_000)
+    run = pg.train(stale, bandit, steps=256, probes=probe)
+    chance, end = jax.nn.softmax(run.params["params"]["table"][0])[1], run.curves.isel(step=-1)
+    bias = np.sqrt(np.maximum(end.probe_error - end.probe_variance, 0)) / (16 * end.exact_gradient_norm)
+    np.testing.assert_allclose(bias, [1 - 0.5 / chance, 0], atol=0.01)
+
+
+def test_a_chunks_runs_are_probed_together_as_each_would_be_alone():
+    probe = pg.Probe(["reward_to_go", "td"], episodes=64)
+    algorithm = pg.a2c(policy=pg.TablePolicy(3), hidden=(), normalize_rewards=True)
+    grid = {"gamma": [0.5, 0.9]}
+    results = pg.sweep(algorithm, MDP, steps=512, seeds=2, grid=grid, probes=probe, chunk_size=4)
+    alone = pg.train(algorithm.with_settings({"gamma": 0.9}), MDP, steps=512, seed=1, probes=probe).curves
+    for name in ("probe_variance", "probe_error", "probe_cosine", "exact_objective", "exact_gradient_norm"):
+        np.testing.assert_allclose(results[name].sel(gamma=0.9, seed=1), alone[name], rtol=1e-3)

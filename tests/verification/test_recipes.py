@@ -140,3 +140,8 @@ def test_segment_algorithms_refuse_an_estimator_of_whole_episodes(recipe):
         pg.train(recipe(), MDP, steps=4096, probes=pg.Probe(marked))
     assert recipe(reward_to_go).estimator.function is reward_to_go  # the mark is on the copy alone
     assert pg.reinforce(marked).estimator.name == "reward_to_go"
+
+
+def test_a_recipe_too_large_to_list_is_checked_at_the_nearest_size_and_says_so():
+    report = pg.verify(pg.reinforce(num_envs=100_000), critic="zero", budget=0)
+    assert report and f"num_envs={report.worst.batch_size}," in report.skipped[0]

@@ -9,6 +9,8 @@ import pytest
 
 import pg_jax as pg
 from pg_jax.estimators import reward_to_go
+from pg_jax.networks import Linear
+from pg_jax.verification.problems.parameters import perturbed
 
 MDP = pg.exact.random_mdp(1, num_states=3, num_actions=2, num_terminal=1, horizon=3)
 
@@ -147,8 +149,8 @@ def test_a_sampled_pass_names_the_bias_that_it_ruled_out():
 
 
 def test_the_heading_names_what_was_checked():
-    assert str(pg.verify("baseline", MDP)).splitlines()[0].endswith("on whole episodes")
-    assert str(pg.verify("baseline", MDP, num_steps=2)).splitlines()[0].endswith("on segments")
+    assert str(pg.verify("baseline", MDP)).splitlines()[0].endswith("on whole episodes at B = 2")
+    assert str(pg.verify("baseline", MDP, num_steps=2)).splitlines()[0].endswith("on segments at B = 2")
 
 
 def test_a_wrong_shape_at_one_batch_size_is_an_error_and_no_refusal():
@@ -197,3 +199,13 @@ def test_tolerance_is_on_the_relative_bias():
 def test_bad_input_names_its_cause(arguments, keywords, message):
     with pytest.raises(pg.InputError, match=message):
         pg.verify(*arguments, **keywords)
+
+
+@pytest.mark.parametrize("shape", [(400, 4), (4, 400), (100, 100)])
+def test_noise_moves_a_layer_as_far_whichever_way_its_kernel_lies(shape):
+    inputs, outputs = shape
+    layer, x = Linear(outputs), np.random.default_rng(0).normal(size=(500, inputs))
+    zeros = jax.tree.map(np.zeros_like, layer.init(jax.random.key(0), x[0]))
+    moved = layer.apply(perturbed(zeros, 0, 1.0), x)
+    # A unit spread from the kernel, and 0.3 from the bias.
+    assert np.sqrt(np.mean(moved**2)) == pytest.approx(np.hypot(1, 0.3), rel=0.15)

@@ -11,6 +11,7 @@ from scipy import stats
 
 import pg_jax as pg
 from pg_jax.collect.collectors import Episodes, Segments
+from pg_jax.collect.listing import Law
 from pg_jax.exact import segments
 from pg_jax.verification.problems.reading import read_subject
 
@@ -89,7 +90,7 @@ def test_from_the_stationary_law_it_is_the_gradient_over_the_mean_length(seed, g
         visits.append(np.einsum("s,sa,san->n", visits[-1], probs, mdp.transition) * ~mdp.terminal)
     length = np.sum(visits)
     values = pg.exact.values(mdp, pg.table_policy, params, gamma=gamma, by_time=True)
-    laws = segments.row_laws(mdp, probs, np.array(visits) / length, rows)
+    laws = segments.row_laws(mdp, probs, Law(np.arange(horizon), np.array(visits) / length), rows)
     by_time = segments.weighted_q(mdp, probs, gamma, laws, values, bootstrap=False)
     weights = np.tensordot(gamma ** np.arange(horizon), by_time, 1)
     target = probs * (weights - np.sum(probs * weights, axis=1, keepdims=True))

@@ -7,25 +7,23 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from pg_jax._util.checks import InputError
 from pg_jax.collect.listing import count_batches, law_after
-from pg_jax.critics import named_outputs
-from pg_jax.types import Collector, Observation
+from pg_jax.types import Collector, CriticFunction
 from pg_jax.verification.problems import battery_mdps
 from pg_jax.verification.problems.battery_mdps import EPISODES, LONG_PAIRS, LONG_SEGMENT, MORE_EPISODES, Entry
 from pg_jax.verification.problems.parameters import critic_function, perturbed
 from pg_jax.verification.problems.suite import Question
-from pg_jax.verification.problems.table_critics import Outputs, Predictor
+from pg_jax.verification.problems.table_critics import Outputs
 from pg_jax.verification.problems.tabular import TableWorld
 from pg_jax.verification.problems.world import Use, World
 
 _LARGE = 8
 # T for each B of the default verdict. Whole episodes and segments of one shape share a compile.
 _ROWS = {1: 132, 2: 4, 3: 3, 8: 4, 16: 4, 64: 3}
-_SHORT = 4
+_SHORT, _MOST_STEPS = 4, 256
 # Random cases for a budget of 1, and the most that are drawn to find some that meet a condition.
 _SEARCHED, _MOST_FRESH = 12, 160
 # Rows in all batches together: of a fixed case, and of a random one.
@@ -60,6 +58,7 @@ class BatteryWorld(TableWorld):
 
     most_rows = _FIXED_ROWS
     chunk_rows = 2**13
+    stands_in = True
 
     def _rows_for(self, longest: int) -> int:
         return self.padded_rows
@@ -77,10 +76,12 @@ class Battery:
     def __init__(self, question: Question, budget: float, seed: int) -> None:
         self._question, self._seed, self._searched = question, seed, math.ceil(budget * _SEARCHED)
         self._is_default = not question.collectors[0].num_envs
-        self._critic = None if question.own_critic is None else _predictor(question.own_critic)
+        self._critic = question.own_critic
+        if self._critic is not None:
+            self._critic = critic_function(self._critic, np.zeros(battery_mdps.NUM_FEATURES, np.float32))
         self._build = _kept_world if self._critic is None else _world
-        plan = (pair for collector in question.collectors for pair in self._plan(collector))
-        self._fixed = [(shape, entry) for shape, entry in plan if _rows_listed(shape, entry) <= _FIXED_ROWS]
+        self.skipped: list[str] = []
+        self._fixed = [pair for collector in question.collectors for pair in self._fitting(collector)]
         self._shapes = list(dict.fromkeys(shape for shape, _ in self._fixed))
         if missing := {each.kind for each in question.collectors} - {s.collector.kind for s in self._shapes}:
             raise InputError(
@@ -109,8 +110,31 @@ class Battery:
     def fresh(self) -> Iterator[World]:
         return (world for index in range(_MOST_FRESH) for world in self._random(1, index))
 
+    def _fitting(self, collector: Collector) -> list[tuple[Shape, Entry]]:
+        """The fixed cases of one kind that can be listed."""
+        size, rows = collector.num_envs, collector.num_steps
+        if not self._question.use.in_recipe:
+            if (rows or 0) > _MOST_STEPS:
+                raise InputError(f"The battery's segments have at most {_MOST_STEPS} rows. Pass an mdp.")
+            return _listable(self._plan(collector))
+        # A recipe is met as near to its own shape as can be listed. Long segments leave room for the
+        # simplest MDPs alone, so short ones join them.
+        lengths = [rows and min(rows, _MOST_STEPS), *[_SHORT] * (collector.resets and (rows or 0) > _SHORT)]
+        found = []
+        for length in lengths:
+            sizes = (size, *(2**power for power in reversed(range(size.bit_length()))))
+            plans = (_listable(self._plan(collector.resized(each, length))) for each in sizes)
+            found += next(plan for plan in plans if plan)
+        nearest = found[0][0].collector
+        if nearest != collector:
+            self.skipped.append(
+                "the recipe's own batch, which is too large to list. In its place: "
+                f"num_envs={nearest.num_envs}, num_steps={nearest.num_steps}. With an mdp, its own is sampled."
+            )
+        return found
+
     def _plan(self, collector: Collector) -> Iterator[tuple[Shape, Entry]]:
-        """Every fixed case of one kind. Those with too many batches are left out afterwards."""
+        """Every fixed case of one kind, whether or not it can be listed."""
         size, rows = collector.num_envs, collector.num_steps
         if not collector.resets:
             entries = [
@@ -123,19 +147,14 @@ class Battery:
                 shared = _ROWS.get(own, _SHORT) if length <= _SHORT or own == 1 else length
                 yield _shape(collector, own, min(max(shared, length), rows or math.inf)), entry  # type: ignore[arg-type]
             return
-        for own in [size] if size else _ROWS:
-            short = _SHORT if own == 1 else _ROWS.get(own, _SHORT)
-            if not rows and own == 1:
-                yield _shape(collector, own, _ROWS[1]), LONG_SEGMENT
-            # A recipe's own segments are often too long for any but the simplest MDPs.
-            lengths = (
-                [rows, *[_SHORT] * (self._question.use.in_recipe and rows > _SHORT)] if rows else [short]
-            )
-            for length in lengths if size or rows or own > 1 else ():
-                for entry in battery_mdps.segments(length):
-                    # By default an MDP is met at the largest B that suits it, and the richer ones at 2 and 3.
-                    if size or entry.batch_size == own or (own <= 3 and rows):
-                        yield _shape(collector, own, length), entry
+        if size <= 1 and not rows:
+            yield _shape(collector, 1, _ROWS[1]), LONG_SEGMENT
+        for own in [size] if size else [each for each in _ROWS if rows or each > 1]:
+            length = rows or min(_ROWS.get(own, _SHORT), _SHORT)
+            for entry in battery_mdps.segments(length):
+                # Where B is left open, an MDP is met at the one that suits it.
+                if size or entry.batch_size == own or (rows and own == 1):
+                    yield _shape(collector, own, length), entry
 
     def _random(self, stream: int, index: int) -> Iterator[BatteryWorld]:
         if self._shapes:
@@ -149,6 +168,10 @@ class Battery:
         is_extra = bool(seed) or entry.rarity < 1 or (self._is_default and shape.collector.num_envs >= _LARGE)
         for off_policy in question.acting:
             yield self._build(shape, entry, seed, question.use, off_policy, is_extra, self._critic)
+
+
+def _listable(plan: Iterator[tuple[Shape, Entry]]) -> list[tuple[Shape, Entry]]:
+    return [(shape, entry) for shape, entry in plan if _rows_listed(shape, entry) <= _FIXED_ROWS]
 
 
 def _shape(collector: Collector, batch_size: int, rows: int) -> Shape:
@@ -213,7 +236,7 @@ def _world(
     use: Use,
     off_policy: bool,
     is_extra: bool,
-    critic: Predictor | None,
+    critic: CriticFunction | None,
 ) -> BatteryWorld:
     rng = np.random.default_rng([zlib.crc32(entry.name.encode()), *seed])
     params = battery_mdps.params_of(entry, rng)
@@ -247,16 +270,3 @@ def _behaviour(entry: Entry, params: dict[str, np.ndarray]) -> dict[str, np.ndar
     elif entry.push < _CORRIDOR_PUSH:
         behaviour["bias"][1] -= _AVERSION
     return behaviour
-
-
-def _predictor(critic: Any) -> Predictor:
-    function = critic_function(critic, np.zeros(battery_mdps.NUM_FEATURES, np.float32))
-
-    def fitted_to_actions(obs: Observation) -> Outputs:
-        # The battery stands in for the caller's environment, which may have other actions.
-        outputs = named_outputs(function(obs))
-        if "q_values" in outputs:
-            outputs["q_values"] = jnp.resize(outputs["q_values"], (battery_mdps.NUM_ACTIONS,))
-        return outputs
-
-    return Predictor(fitted_to_actions)

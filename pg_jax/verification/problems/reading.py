@@ -68,6 +68,10 @@ class Subject(NamedTuple):
                 return QuadraticWorld(*self, **settings)
         return SimulatedWorld(*self, **settings)
 
+    def nearby(self, seed: int, amount: float) -> Params:
+        """Other parameters of the policy. See `perturbed`."""
+        return perturbed(self.params, seed, amount, self.policy)
+
     def read_behaviour(self, behaviour: Params) -> Params:
         """The acting policy's parameters in float64, or None."""
         if behaviour is None:

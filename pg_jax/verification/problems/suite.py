@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from pg_jax.types import Collector, Params
-from pg_jax.verification.problems.parameters import perturbed
 from pg_jax.verification.problems.reading import Subject
 from pg_jax.verification.problems.tabular import TableWorld, can_list
 from pg_jax.verification.problems.world import Use, World
@@ -34,6 +33,8 @@ class Question:
 class Suite(Protocol):
     """Worlds in groups, each of one shape [T, B]. An estimator may refuse a shape."""
 
+    skipped: list[str]  # what was asked for, and is in no group
+
     def groups(self) -> list[list[World]]:
         """Those to check first."""
 
@@ -50,6 +51,7 @@ class OwnProblem:
     def __init__(self, subject: Subject, question: Question, behaviour: Params, first: World | None) -> None:
         self._subject, self._question, self._behaviour = subject, question, behaviour
         (self._collector,) = question.collectors
+        self.skipped: list[str] = []
         self._sizes = [self._collector.num_envs] if self._collector.num_envs else [2, 1, 3]
         self._worlds = list(self._worlds_at(subject, is_extra=False))
         if len(self._sizes) > 1 and can_list(self._worlds[0].resized(1)) and not can_list(self._worlds[0]):
@@ -66,7 +68,7 @@ class OwnProblem:
 
     def fresh(self) -> Iterator[World]:
         for seed in range(_FRESH):
-            subject = self._subject._replace(params=perturbed(self._subject.params, 2 + seed, 0.5))
+            subject = self._subject._replace(params=self._subject.nearby(2 + seed, 0.5))
             yield from (world.resized(self._sizes[0]) for world in self._worlds_at(subject, is_extra=True))
 
     def _worlds_at(self, subject: Subject, is_extra: bool) -> Iterator[World]:
@@ -88,9 +90,9 @@ class OwnProblem:
         if True in question.acting and self._behaviour is not None:
             yield acted_by(self._behaviour)
         elif True in question.acting:
-            yield (near := acted_by(perturbed(subject.params, 1, 0.3)))
+            yield (near := acted_by(subject.nearby(1, 0.3)))
             if isinstance(near, TableWorld):
-                distant = (acted_by(perturbed(subject.params, 1, 1.5**power), True) for power in range(12))
+                distant = (acted_by(subject.nearby(1, 1.5**power), True) for power in range(12))
                 far = next((world for world in distant if world.ratio_range[1] >= FAR_RATIO), None)
                 yield from [far] if far else []
 

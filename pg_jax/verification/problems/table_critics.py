@@ -1,36 +1,50 @@
 """Critics as tables over time and state: exact, wrong, or the caller's own."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float64, widen
 from pg_jax._xla.compiling import jit
-from pg_jax._xla.tracing import keyed_on, new_key
-from pg_jax.critics import prediction
-from pg_jax.distributions import Distribution
+from pg_jax._xla.tracing import keyed_on
+from pg_jax.critics import named_outputs, prediction
+from pg_jax.distributions import Categorical
 from pg_jax.exact.chain import Chain
 from pg_jax.exact.models import tables
 from pg_jax.exact.models.mdp import TabularMDP
+from pg_jax.fingerprints import code_of
 from pg_jax.types import CriticFunction, Observation
 
 # A critic's outputs by name, each [H + 1 or 1, S, ...].
 Outputs = dict[str, Any]
 
 
-class Predictor:
-    """A critic function at many states. It compiles once for all the MDPs that it is used on."""
+def predictions(
+    critic: CriticFunction, observations: Observation, policy: Categorical, resize_q: bool
+) -> Outputs:
+    """The outputs of `critic` at observations [S, ...]. With `resize_q`, Q gets the policy's actions."""
+    with float64():
+        code = code_of(critic, jax.tree.map(lambda x: x[0], observations))
+        with keyed_on(code):
+            return jax.tree.map(lambda x: x[None], widen(_predict(critic, observations, policy, resize_q)))
 
-    def __init__(self, critic: CriticFunction) -> None:
-        self._predict = jit(jax.vmap(lambda obs, distribution: prediction(critic(obs), distribution)))
-        self._key = new_key()
 
-    def __call__(self, observations: Observation, distributions: Distribution) -> Outputs:
-        with float64(), keyed_on(self._key):
-            return jax.tree.map(lambda table: table[None], widen(self._predict(observations, distributions)))
+@functools.partial(jit, static_argnums=3)
+def _predict(
+    critic: CriticFunction, observations: Observation, policy: Categorical, resize_q: bool
+) -> Outputs:
+    def predict(obs: Observation, distribution: Categorical) -> Outputs:
+        outputs = named_outputs(critic(obs))
+        if resize_q and "q_values" in outputs:
+            outputs["q_values"] = jnp.resize(outputs["q_values"], distribution.logits.shape)
+        return prediction(outputs, distribution)
+
+    return jax.vmap(predict)(observations, policy)
 
 
 def exact_q(chain: Chain) -> np.ndarray:

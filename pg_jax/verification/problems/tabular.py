@@ -20,7 +20,7 @@ from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on
 from pg_jax.batch import Batch
 from pg_jax.collect.assembly import to_batch
-from pg_jax.collect.listing import Listing, count_batches, law_after
+from pg_jax.collect.listing import Law, Listing, count_batches, law_after
 from pg_jax.collect.rollout import Trajectory
 from pg_jax.distributions import Categorical, Distribution
 from pg_jax.envs import Env, make_env
@@ -33,9 +33,9 @@ from pg_jax.types import Collector, Observation, Params, Policy
 from pg_jax.verification.problems.parameters import critic_function, is_network
 from pg_jax.verification.problems.table_critics import (
     Outputs,
-    Predictor,
     endless_values,
     exact_q,
+    predictions,
     read_tables,
 )
 from pg_jax.verification.problems.world import World, draw_in_turn
@@ -66,6 +66,8 @@ class TableWorld(World):
 
     # The most rows, in all batches together, that are listed as multisets and in every order.
     most_rows = most_ordered_rows = MAX_ROWS
+    # Whether it stands in for the caller's environment, which may have other actions.
+    stands_in = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,11 +115,11 @@ class TableWorld(World):
                 break
         return self._rows_for(length)
 
-    @property
+    @functools.cached_property
     def length(self) -> int:
         """The most steps that an episode in a batch has taken, or one more."""
         if self.collector.resets:
-            return int(np.flatnonzero(self._acting_laws.sum(axis=(0, 2))).max()) + 1
+            return max(int(law.times.max()) for law in self._acting_laws) + 1
         return self.longest if self.num_columns < math.inf else self.rows
 
     @property
@@ -136,7 +138,7 @@ class TableWorld(World):
     @functools.cached_property
     def ratio_range(self) -> tuple[float, float]:
         if self.collector.resets:
-            visits = self._acting_laws.sum(axis=(0, 1))
+            visits = segments.visits_by_time(self._acting_laws).sum(axis=0)
         else:
             by_time = Chain(self.mdp, self.acting_probs, self.gamma).visits_by_time(1.0)
             visits = sum(itertools.islice(by_time, self.length), np.zeros(self.mdp.num_states))
@@ -176,7 +178,7 @@ class TableWorld(World):
         """A column's visits [L, S] at each time, and those times the plain return's mean: [L, S, A]."""
         if self.collector.resets:
             laws = segments.with_same_starts(self.mdp, self.probs, self._acting_laws)
-            return laws.sum(axis=0), self._segment_q(laws, critic, time_limit)
+            return segments.visits_by_time(laws), self._segment_q(laws, critic, time_limit)
         chain = self._chain(self._batch_horizon, critic, time_limit)
         visits = np.array(list(itertools.islice(chain.visits_by_time(1.0), self.length)))
         return visits, visits[:, :, None] * segments.at_times(exact_q(chain), np.arange(len(visits)))
@@ -251,7 +253,7 @@ class TableWorld(World):
         return self.collector.num_steps if self.cuts_episodes else self.mdp.horizon
 
     @functools.cached_property
-    def _acting_laws(self) -> np.ndarray:
+    def _acting_laws(self) -> list[Law]:
         return segments.row_laws(self.mdp, self.acting_probs, self.start, self.longest)
 
     def _rows_for(self, longest: int) -> int:
@@ -268,7 +270,7 @@ class TableWorld(World):
         mdp = self.mdp if horizon == self.mdp.horizon else self.mdp.replace(horizon=horizon)
         return Chain(mdp, self.probs, self.gamma, tail * (time_limit == "bootstrap"))
 
-    def _segment_q(self, laws: np.ndarray, critic: str, time_limit: str) -> np.ndarray:
+    def _segment_q(self, laws: list[Law], critic: str, time_limit: str) -> np.ndarray:
         tail = self.outputs(critic, time_limit)["value"]
         return segments.weighted_q(self.mdp, self.probs, self.gamma, laws, tail, time_limit == "bootstrap")
 
@@ -308,13 +310,11 @@ class TableWorld(World):
 
     @functools.cached_property
     def _own_outputs(self) -> Outputs:
-        critic = self.own_critic
-        if not isinstance(critic, Predictor) and (is_network(critic) or callable(critic)):
-            critic = Predictor(critic_function(critic, self.one_obs))
-        if isinstance(critic, Predictor):
-            outputs = critic(self.observations, self.distributions)
+        if is_network(self.own_critic) or callable(self.own_critic):
+            critic = critic_function(self.own_critic, self.one_obs)
+            outputs = predictions(critic, self.observations, self.distributions, self.stands_in)
         else:
-            outputs = read_tables(self.mdp, critic)
+            outputs = read_tables(self.mdp, self.own_critic)
         if "value" not in outputs:
             outputs["value"] = self._mean_value(outputs["q_values"])
         return {**outputs, "value": tables.finite("critic", outputs["value"] * ~self.mdp.terminal)}

@@ -154,6 +154,8 @@ class Report:
         heading = (
             f"{self.estimator}: {verdict}{extent}, by {worst.method}, on {listed(list(dict.fromkeys(kinds)))}"
         )
+        sizes = {case.batch_size for case in self.cases}
+        heading += f" at B = {min(sizes)}" if len(sizes) == 1 else ""
         paragraphs = [*self._coverage(), *self._diagnosis(), *self._basis()]
         paragraphs += [f"Skipped {text}" for text in self.skipped]
         return heading, self._grid(), paragraphs + list(self.notes)
