@@ -18,7 +18,7 @@ from pg_jax.verification.methods.enumeration import mean_without_tail
 from pg_jax.verification.methods.evidence import EXACT_TOLERANCE
 from pg_jax.verification.methods.job import Job, Options
 from pg_jax.verification.methods.refusals import Refusal, own_errors
-from pg_jax.verification.problems.battery_mdps import TINY_REWARDS
+from pg_jax.verification.problems.battery_mdps import RANDOM, TINY_REWARDS
 from pg_jax.verification.problems.reading import critics_meant
 from pg_jax.verification.problems.suite import Suite
 from pg_jax.verification.problems.tabular import TableWorld
@@ -45,8 +45,8 @@ class Judge:
         self.estimator, self.critic, self.time_limit, self.options = estimator, critic, time_limit, options
         self._compiled = CompiledEstimator(estimator)
 
-    def report(self, suite: Suite) -> Report:
-        """The verdict on the suite's worlds, with its diagnosis."""
+    def report(self, suite: Suite, diagnose: bool = True) -> Report:
+        """The verdict on the suite's worlds, and by default its diagnosis."""
         groups = suite.groups()
         with ThreadPoolExecutor(_THREADS) as pool:
             jobs = [pool.submit(contextvars.copy_context().run, self._attempt, group) for group in groups]
@@ -61,6 +61,8 @@ class Judge:
                 raise min(refusals, key=lambda pair: pair[0].batch_size != 2)[1]
         skipped = [f"{_shape(world)}, where it raised {_first_line(each.error)}" for world, each in refusals]
         cases, left_out, notes = self._deciding(cases)
+        if not diagnose:
+            return Report(label(self.estimator), tuple(filter(self._counts, cases)))
         return self._diagnosed(cases, suite, suite.skipped + skipped + left_out, notes)
 
     def cases(self, world: World, settings: list[tuple[str, str]] | None = None) -> list[Case]:
@@ -107,7 +109,7 @@ class Judge:
         if len(extra | drowned) == len({case.world for case in counted}):
             return cases, [], []
         notes = []
-        if fixed := [c for c in sampled if c.world in extra and not c.name.startswith("random")]:
+        if fixed := [c for c in sampled if c.world in extra and not c.name.startswith(RANDOM)]:
             least = {
                 size: min(c.ruled_out for c in fixed if c.batch_size == size)
                 for size in {c.batch_size for c in fixed}

@@ -81,7 +81,7 @@ def _sources(recipe: Recipe, question: Question, report: Report, verify: Verify)
     """Each habit is checked with `reward_to_go` and an exact critic, which bring no bias of their own."""
     use, (collector,) = question.use, question.collectors
     plain = dataclasses.replace(
-        question, use=use._replace(discount_steps=True, entropy_bonus=0), acting=(False,)
+        question, use=use._replace(discount_steps=True, entropy_bonus=0), acting=(False,), is_aside=True
     )
     habits: dict[str, tuple[Any, dict[str, Any]]] = {}
     if any(case.world.cuts_episodes for case in report.cases):

@@ -119,13 +119,13 @@ def verify(
             first = first_update(recipe, subject, question, behaviour, has_own_start, options.seed)
 
     def report_on(estimator: Any, asked: Question, named_critic: str | None) -> Report:
-        is_main = asked is question
         suite: Suite
         if subject is None:
-            suite = Battery(asked, search if is_main else 0, options.seed)
+            suite = Battery(asked, 0 if asked.is_aside else search, options.seed)
         else:
-            suite = OwnProblem(subject, asked, behaviour, first if is_main else None)
-        return Judge(as_estimator(estimator), named_critic or critic, time_limit, options).report(suite)
+            suite = OwnProblem(subject, asked, behaviour, None if asked.is_aside else first)
+        judge = Judge(as_estimator(estimator), named_critic or critic, time_limit, options)
+        return judge.report(suite, diagnose=named_critic is None)
 
     report = report_on(estimator, question, None)
     if recipe is None:

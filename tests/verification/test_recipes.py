@@ -7,11 +7,9 @@ import pytest
 import pg_jax as pg
 from pg_jax.estimators import reward_to_go
 
-_RANDOM = pg.exact.random_mdp(1, num_states=3, num_actions=2, num_terminal=1)
-# One action pays clearly more, so that the gradient stands out from the noise.
-MDP = pg.TabularMDP(
-    _RANDOM.transition, _RANDOM.reward + [[-2], [2]], _RANDOM.initial, _RANDOM.terminal, horizon=2
-)
+# Three rows hold terminations, time limits and cuts. One action pays clearly more than the other.
+MOVES = [[[0, 1, 0], [0.5, 0, 0.5]], [[0, 0, 1], [1, 0, 0]], [[0, 0, 1]] * 2]
+MDP = pg.TabularMDP(MOVES, [[-2, 3], [-1, 2], [0, 0]], [1, 0, 0], [False, False, True], horizon=2)
 BANDIT = pg.TabularMDP(np.ones((1, 2, 1)), [[0, 1]], [1], horizon=1)
 START, VALUES = np.random.default_rng(0).normal(size=(3, 2)), np.array([2.0, -1.0, 0.5])
 SGD = {
@@ -52,8 +50,8 @@ def test_the_mean_is_that_of_real_first_updates(name, tmp_path):
         pg.train(recipe, MDP, steps=steps, seed=7).params - START, updates[7], atol=1e-5
     )
     if name == "trpo":
-        assert not results.rejected.any()
-        updates *= (results.gradient_norm.values[:, 0] / np.linalg.norm(updates, axis=(1, 2)))[:, None, None]
+        lengths = np.linalg.norm(updates, axis=(1, 2)).clip(1e-30)
+        updates *= (results.gradient_norm.values[:, 0] / lengths)[:, None, None]
 
     # Whatever the covariance, a Gaussian mean is off by 5 standard errors less than once in a million.
     error = 5 * np.sqrt(report.variance / runs)

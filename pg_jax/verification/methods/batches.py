@@ -19,7 +19,7 @@ _SMALL = 3
 
 def begins_ordered(world: World) -> bool:
     """Whether to list every order from the start."""
-    return world.batch_size <= _SMALL and fits(world, ordered=True)
+    return (world.batch_size <= _SMALL or not fits(world, ordered=False)) and fits(world, ordered=True)
 
 
 class Batches:

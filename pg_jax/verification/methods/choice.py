@@ -34,7 +34,7 @@ def measure(world: World, jobs: list[Job], options: Options) -> list[Evidence]:
 def _too_many(world: World) -> str:
     if not isinstance(world, TableWorld):
         return f"Enumeration needs a TabularMDP, and {world.name} cannot be made into one. Leave method out."
-    limit = min(world.most_rows, MAX_WORK // world.size)
+    limit = min(world.most_rows(ordered=True), MAX_WORK // world.size)
     episodes = f"{world.num_columns:,.0f}" if math.isfinite(world.num_columns) else "too many"
     return (
         f"{world.name} is too large to enumerate: it has {episodes} {world.collector.kind}, and a batch is "

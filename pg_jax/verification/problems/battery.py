@@ -53,12 +53,12 @@ class BatteryWorld(TableWorld):
 
     padded_rows: int = 0
     seed: int = 0
-    is_random: bool = False
-    most_ordered_rows: int = _FIXED_ROWS
 
-    most_rows = _FIXED_ROWS
     chunk_rows = 2**13
     stands_in = True
+
+    def most_rows(self, ordered: bool) -> int:
+        return _FIXED_ROWS if not ordered else 2**18 if self.is_extra else 2**22
 
     def _rows_for(self, longest: int) -> int:
         return self.padded_rows
@@ -129,7 +129,7 @@ class Battery:
         if nearest != collector:
             self.skipped.append(
                 "the recipe's own batch, which is too large to list. In its place: "
-                f"num_envs={nearest.num_envs}, num_steps={nearest.num_steps}. With an mdp, its own is sampled."
+                f"num_envs={nearest.num_envs}, num_steps={nearest.num_steps}. On an mdp it is sampled."
             )
         return found
 
@@ -165,7 +165,8 @@ class Battery:
     def _worlds(self, shape: Shape, entry: Entry, seed: tuple[int, ...] = ()) -> Iterator[BatteryWorld]:
         question = self._question
         entry = entry if question.gamma is None else entry._replace(gamma=question.gamma)
-        is_extra = bool(seed) or entry.rarity < 1 or (self._is_default and shape.collector.num_envs >= _LARGE)
+        is_large = self._is_default and shape.collector.num_envs >= _LARGE
+        is_extra = bool(seed) or entry.rarity < 1 or is_large or question.is_aside
         for off_policy in question.acting:
             yield self._build(shape, entry, seed, question.use, off_policy, is_extra, self._critic)
 
@@ -218,7 +219,7 @@ def _random_entry(shape: Shape, seed: tuple[int, ...]) -> Entry:
     entry, spread = fitting[rng.integers(len(fitting))], float(rng.choice(_SPREADS))
     is_corridor = entry.push >= _CORRIDOR_PUSH
     return entry._replace(
-        name=f"random case {seed[-1]} ({entry.name})",
+        name=f"{battery_mdps.RANDOM} {seed[-1]} ({entry.name})",
         gamma=float(
             rng.choice([1.0, 1.0, 63 / 64, 1 - 0.5 / _length(entry), int(rng.integers(56, 63)) / 64])
         ),
@@ -254,8 +255,6 @@ def _world(
         is_extra=is_extra,
         padded_rows=shape.rows,
         seed=int(rng.integers(2**32)),
-        is_random=bool(seed),
-        most_ordered_rows=2**18 if is_extra else 2**22,
     )
 
 

@@ -16,7 +16,7 @@ from jax import Array
 from pg_jax.distributions import Categorical
 from pg_jax.exact.models.mdp import TabularMDP
 
-TINY_REWARDS = "tiny rewards"
+TINY_REWARDS, RANDOM = "tiny rewards", "random case"
 NUM_ACTIONS, NUM_FEATURES = 3, 3
 
 # For each live state and each action that it allows: the next state, or two that can follow.

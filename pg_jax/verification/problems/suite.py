@@ -21,6 +21,7 @@ class Question:
     Attributes:
         collectors: The kinds of batch. A `num_envs` or, for segments, a `num_steps` of 0 is left open.
         acting: For each set of cases, whether another policy acts.
+        is_aside: It is asked for a note, and gets only the settings that count and a small budget.
     """
 
     collectors: tuple[Collector, ...]
@@ -28,6 +29,7 @@ class Question:
     use: Use
     acting: tuple[bool, ...]
     own_critic: Any
+    is_aside: bool = False
 
 
 class Suite(Protocol):
@@ -53,7 +55,7 @@ class OwnProblem:
         (self._collector,) = question.collectors
         self.skipped: list[str] = []
         self._sizes = [self._collector.num_envs] if self._collector.num_envs else [2, 1, 3]
-        self._worlds = list(self._worlds_at(subject, is_extra=False))
+        self._worlds = list(self._worlds_at(subject, question.is_aside))
         if len(self._sizes) > 1 and can_list(self._worlds[0].resized(1)) and not can_list(self._worlds[0]):
             self._sizes = [1, 2, 3]
         if first is not None:

@@ -64,8 +64,6 @@ class View(NamedTuple):
 class TableWorld(World):
     """Its trajectories hold the numbers of states in place of observations, since states may look alike."""
 
-    # The most rows, in all batches together, that are listed as multisets and in every order.
-    most_rows = most_ordered_rows = MAX_ROWS
     # Whether it stands in for the caller's environment, which may have other actions.
     stands_in = False
 
@@ -83,7 +81,7 @@ class TableWorld(World):
         self.acting_probs = np.where(np.maximum(acting_probs, self.probs) > _NEVER, acting_probs, 0)
         self.start = law_after(self.mdp, self.acting_probs, self.warmup)
         self.num_columns, self.longest = self.collector.count(
-            self.mdp, self.acting_probs, self.start, self.most_rows
+            self.mdp, self.acting_probs, self.start, MAX_ROWS
         )
         # For what others work out from this world alone, and want to keep as long as it lasts.
         self.memo: dict[Any, Any] = {}
@@ -93,6 +91,10 @@ class TableWorld(World):
     @property
     def critics(self) -> tuple[str, ...]:
         return "zero", "exact", "wrong"
+
+    def most_rows(self, ordered: bool) -> int:
+        """In all batches together, for them to be listed. A multiset is run twice, to test for symmetry."""
+        return MAX_ROWS // (16 if self.is_extra else 1) // (1 if ordered else 2)
 
     @property
     def listed_rows(self) -> int:
@@ -325,12 +327,12 @@ def fits(world: World, ordered: bool) -> bool:
     if not isinstance(world, TableWorld):
         return False
     rows = count_batches(world.num_columns, world.batch_size, ordered) * world.listed_rows * world.batch_size
-    return rows <= min(world.most_ordered_rows if ordered else world.most_rows, MAX_WORK / world.size)
+    return rows <= min(world.most_rows(ordered), MAX_WORK / world.size)
 
 
 def can_list(world: World) -> bool:
     """Whether the batches can be listed, at least for an estimator that ignores the order of columns."""
-    return fits(world, ordered=False)
+    return fits(world, ordered=False) or fits(world, ordered=True)
 
 
 def _look_up(table: np.ndarray, time: np.ndarray, state: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from pg_jax.exact.segments import at_times
 from pg_jax.verification.methods.bounds import norm
+from pg_jax.verification.problems.battery_mdps import RANDOM
 from pg_jax.verification.problems.tabular import MOST_STEPS, TableWorld, can_list
 from pg_jax.verification.reporting import segment_mistakes
 from pg_jax.verification.reporting.case import Case
@@ -148,7 +149,7 @@ def _matches(cases: list[Case], mean: Callable[[Case, Expectations], np.ndarray]
 
 def _matches_some_action_baseline(cases: list[Case]) -> bool:
     """One mixture of `action_baselines` is the bias in all cases. One MDP alone would fit by chance."""
-    fitted = [case for case in cases if not case.world.is_extra]
+    fitted = [case for case in cases if not case.name.startswith(RANDOM)]
     if len({case.name for case in fitted}) < 3:
         return False
     design = np.vstack([_expected(case).action_baselines / case.evidence.unit for case in fitted])
