@@ -95,7 +95,7 @@ def test_lag_brings_a_stale_policy_that_no_ratio_within_a_segment_corrects():
     recipe = pg.impala("importance_sampling", discount_steps=True, entropy_bonus=0, num_envs=1, num_steps=2)
     assert pg.verify(recipe.with_settings({"lag": 0}), MDP.replace(horizon=3), critic="exact")
     report = pg.verify(recipe, MDP.replace(horizon=3), critic="exact")
-    assert report.conditions == ("the episodes are on-policy",)
+    assert report.conditions == ("the critic is exact and the episodes are on-policy",)
     np.testing.assert_allclose(report.mean, report.gradient, atol=1e-14)  # nothing is stale at first
 
 
@@ -113,9 +113,12 @@ def test_each_habit_of_a_recipe_is_named():
         assert any(source in note for note in report.notes), source
     assert pg.verify(pg.reinforce()).verdict == "unbiased"
     assert pg.verify(pg.reinforce(discount_steps=False)).mistakes == ("missing gamma^t",)
-    assert pg.verify(pg.reinforce(num_steps=6, time_limit="bootstrap"), critic="exact").conditions == (
-        "no episode is cut",
-    )
+
+
+def test_no_critic_makes_up_for_choices_after_a_cut():
+    report = pg.verify(pg.reinforce(num_steps=6, time_limit="bootstrap"), critic="exact", budget=0)
+    assert {case.world.cuts_episodes for case in report.cases if case.verdict == "biased"} == {True}
+    assert "Cutting episodes at num_steps=6, alone: biased" in report.notes[0]
 
 
 def test_with_no_true_values_a_recipe_on_segments_is_never_cleared():

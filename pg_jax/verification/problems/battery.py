@@ -28,8 +28,9 @@ _SHORT, _MOST_STEPS = 4, 256
 _SEARCHED, _MOST_FRESH = 12, 160
 # Rows in all batches together: of a fixed case, and of a random one.
 _FIXED_ROWS, _RANDOM_ROWS = 2**20, 2**16
+# Random cases take these in turn, so that even a short search meets the extremes.
 _RARITIES = 2.0**-20, 1.0, 2.0**-10, 1.0, 2.0**-17
-_SPREADS = 2.0**-20, 0.25, 1.0, 1.0, 4.0, 32.0, 1e3, 1e6
+_SPREADS = 1.0, 1e6, 0.25, 2.0**-20, 4.0, 32.0, 1e3
 # Taken off one action's logit by the acting policy, which makes that action's ratio about 100.
 _AVERSION = 5.0
 # From this push on, the first action is taken so often in a row that the policy must not be moved far.
@@ -216,7 +217,7 @@ def _random_entry(shape: Shape, seed: tuple[int, ...]) -> Entry:
         entries = [entry for entry in (*EPISODES, *MORE_EPISODES) if cuts or _length(entry) <= shape.rows]
     by_work = sorted(entries, key=functools.partial(_rows_listed, shape))
     fitting = [entry for entry in by_work if _rows_listed(shape, entry) <= _RANDOM_ROWS] or by_work[:1]
-    entry, spread = fitting[rng.integers(len(fitting))], float(rng.choice(_SPREADS))
+    entry, spread = fitting[rng.integers(len(fitting))], _SPREADS[seed[-1] % len(_SPREADS)]
     is_corridor = entry.push >= _CORRIDOR_PUSH
     return entry._replace(
         name=f"{battery_mdps.RANDOM} {seed[-1]} ({entry.name})",
