@@ -137,7 +137,7 @@ def _comparison(table: Mapping[str, Any]) -> Iterator[str]:
         [
             row["estimator"],
             *(with_interval(row[name], row[ends]) for name, ends in columns.items()),
-            row["method"],
+            "; bias by ".join(dict.fromkeys([row["method"], row.get("bias_method", row["method"])])),
         ]
         for row in map(_without_rounding, table["rows"])
     ]

@@ -18,7 +18,7 @@ from pg_jax.verification.methods.enumeration import mean_without_tail
 from pg_jax.verification.methods.evidence import EXACT_TOLERANCE
 from pg_jax.verification.methods.job import Job, Options
 from pg_jax.verification.methods.refusals import Refusal, own_errors
-from pg_jax.verification.problems.battery_mdps import RANDOM, TINY_REWARDS
+from pg_jax.verification.problems.battery_mdps import TINY_REWARDS
 from pg_jax.verification.problems.reading import critics_meant
 from pg_jax.verification.problems.suite import Suite
 from pg_jax.verification.problems.tabular import TableWorld
@@ -108,22 +108,10 @@ class Judge:
         }
         if len(extra | drowned) == len({case.world for case in counted}):
             return cases, [], []
-        notes = []
-        if fixed := [c for c in sampled if c.world in extra and not c.name.startswith(RANDOM)]:
-            least = {
-                size: min(c.ruled_out for c in fixed if c.batch_size == size)
-                for size in {c.batch_size for c in fixed}
-            }
-            why = "batch.key" if fixed[0].evidence.sampled == "keys" else "the order of the columns"
-            bounds = listed([f"{percent(bound)} at B = {size}" for size, bound in sorted(least.items())])
-            notes.append(
-                f"The estimate depends on {why}, so some further cases were sampled. They showed no bias, "
-                f"and do not count. The sharpest rule out one above {bounds}."
-                if fixed[0].evidence.sampled != "batches"
-                else f"A distant acting policy was sampled, which rules out a bias above {bounds}."
-            )
+        kept = [case for case in cases if case.world not in extra | drowned]
+        notes = _sampled_aside([case for case in sampled if case.world in extra], kept)
         skipped = [f"the MDP with {TINY_REWARDS}, where the estimator's own noise drowns the gradient."]
-        return [c for c in cases if c.world not in extra | drowned], skipped * bool(drowned), notes
+        return kept, skipped * bool(drowned), notes
 
     def _diagnosed(
         self, cases: list[Case], suite: Suite | None, skipped: list[str], notes: list[str]
@@ -195,6 +183,25 @@ class Judge:
         judge = Judge(estimator, case.critic, case.time_limit, self.options)
         with own_errors():
             return judge._diagnosed(judge.cases(case.world), None, [], [])
+
+
+def _sampled_aside(aside: list[Case], kept: list[Case]) -> list[str]:
+    """A note on the sizes of batch, or the distant policy, that were only sampled and showed no bias."""
+    if distant := [case for case in aside if case.evidence.sampled == "batches"]:
+        bound = percent(max(case.ruled_out for case in distant))
+        return [
+            f"A distant acting policy was sampled, and does not count. It rules out a bias above {bound}."
+        ]
+    sizes = sorted({case.batch_size for case in aside} - {case.batch_size for case in kept})
+    if not sizes:
+        return []
+    sharpest = [min(case.ruled_out for case in aside if case.batch_size == size) for size in sizes]
+    why = "batch.key" if aside[0].evidence.sampled == "keys" else "the order of the columns"
+    return [
+        f"The estimate depends on {why}, so B = {listed(list(map(str, sizes)))} could only be sampled, and "
+        f"the verdict leaves that out. No bias showed; the sharpest cases rule out one above "
+        f"{listed(list(map(percent, sharpest)))}."
+    ]
 
 
 def _shape(world: World) -> str:

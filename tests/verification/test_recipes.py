@@ -123,7 +123,7 @@ def test_no_critic_makes_up_for_choices_after_a_cut():
 
 def test_with_no_true_values_a_recipe_on_segments_is_never_cleared():
     env = pg.make_env("CartPole-v1", {"max_steps_in_episode": 20})
-    recipe = pg.a2c("reward_to_go", discount_steps=True)
+    recipe = pg.a2c("reward_to_go", discount_steps=True, num_envs=2, num_steps=4)
     assert pg.verify(recipe, env, critic="zero", episodes=2000, tolerance=10).verdict == "inconclusive"
 
 

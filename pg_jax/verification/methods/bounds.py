@@ -25,18 +25,20 @@ class Tally:
         self.largest = 0.0
         self._weight = self._second = self._fourth = 0.0
         self._centre = np.zeros(0)
-        self._total: np.ndarray | float = 0.0
+        self._total = self._first = np.zeros(1)
 
     def add(self, vectors: np.ndarray, weights: np.ndarray | None = None) -> None:
         """Takes in `vectors` [N, P], with `weights` [N] or 1."""
         weights = np.ones(len(vectors)) if weights is None else weights
         with np.errstate(all="ignore"):
             if not self.count:
-                # Sums are taken about a first guess at the mean, so that a large mean cancels nothing.
+                # The spread is summed about a first guess at the mean, so that a large mean cancels nothing.
+                # The mean is not: the first vectors may be huge and hardly count.
                 self._centre = weights @ vectors / max(weights.sum(), np.finfo(float).tiny)
             offsets = vectors - self._centre
             squares = np.einsum("np,np->n", offsets, offsets)
             self._total = self._total + np.einsum("n,np->p", weights, vectors)
+            self._first = self._first + np.einsum("n,np->p", weights, offsets)
             self._second += float(np.sum(weights * squares))
             self._fourth += float(np.sum(weights * squares**2))
         self._weight += float(weights.sum())
@@ -45,13 +47,13 @@ class Tally:
 
     @property
     def mean(self) -> np.ndarray:
-        return np.asarray(self._total / self._weight)
+        return self._total / self._weight
 
     @property
     def spread(self) -> float:
         """The weighted mean of `‖vector - mean‖²`."""
         with np.errstate(all="ignore"):
-            return float(np.maximum(self._second / self._weight - norm(self.mean - self._centre) ** 2, 0))
+            return float(np.maximum(self._second / self._weight - norm(self._first / self._weight) ** 2, 0))
 
     @property
     def variance(self) -> float:

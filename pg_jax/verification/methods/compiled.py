@@ -1,8 +1,9 @@
 """An estimator compiled for many batches at once, through training's own surrogate."""
 
+import dataclasses
 import functools
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,12 +31,18 @@ from pg_jax.verification.methods.refusals import refusals
 from pg_jax.verification.problems.world import World
 
 
-class Traits(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Traits:
     """What tracing shows of an estimator at one shape. `code` is its fingerprint."""
 
     code: str
     is_randomized: bool
-    is_single_precision: bool
+    program: Any
+
+    @functools.cached_property
+    def is_single_precision(self) -> bool:
+        """Whether anything on the way to the answer is cast to float32."""
+        return "f32[" in str(self.program)
 
 
 class CompiledEstimator:
@@ -76,7 +83,7 @@ class CompiledEstimator:
         shape = len(columns.reward), world.batch_size, tuple(columns.critic)
         if shape not in self._traits:
             arguments = self.estimator, _one_batch(columns, world.batch_size), world.params
-            with float64(), refusals():
+            with float64(), refusals(self.estimator):
                 is_ours = is_built_in(self.estimator) and not returns_gradient(self.estimator)
                 code = "" if is_ours else fingerprint(_answer, *arguments, policy=world.function).code
                 leaves, tree = jax.tree.flatten(arguments)
@@ -115,8 +122,7 @@ def _traits(code: str, policy: Policy, tree: Any, shapes: tuple[Any, ...]) -> Tr
     # Under `jit` it is traced once for both questions.
     traced, arguments = jax.jit(answer), (jax.eval_shape(jax.random.key, 0), *shapes)
     with keyed_on(code):
-        is_randomized = inputs_read(traced, *arguments)(True)[0]
-        return Traits(code, is_randomized, "f32[" in str(jax.make_jaxpr(traced)(*arguments)))
+        return Traits(code, inputs_read(traced, *arguments)(True)[0], jax.make_jaxpr(traced)(*arguments))
 
 
 def _one_batch(columns: Batch, batch_size: int) -> Batch:

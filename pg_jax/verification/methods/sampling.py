@@ -35,15 +35,18 @@ class Trial:
         self.own, self.reference, self.difference = Tally(), Tally(), Tally()
         self.most = options.most_batches(world.rows, batch_size, world.cost, job.share)
         self.size = min(max(self.most // 16, 256), self.most) if options.stop_early else self.most
-        self.look, self.is_open = 0, True
+        self.look, self.is_open, self.multiple = 0, True, 1.0
 
     def add(self, estimates: np.ndarray, reference: np.ndarray) -> None:
         """Takes in the estimates [N, P] of as many batches as the budget allows."""
         room = self.most - self.own.count
+        if self.options.up_to_scale and not self.own.count:
+            # The multiple of the reference that cancels most of the noise.
+            self.multiple = float(np.nan_to_num(np.vdot(estimates, reference) / (norm(reference) ** 2 or 1)))
         self.own.add(estimates[:room])
         self.reference.add(reference[:room])
         with np.errstate(invalid="ignore"):
-            self.difference.add(estimates[:room] - reference[:room])
+            self.difference.add(estimates[:room] - self.multiple * reference[:room])
         if self.own.count < self.size:
             return
         found = self.evidence()
@@ -58,20 +61,18 @@ class Trial:
     def evidence(self) -> Evidence:
         level = self.options.level / 3  # one share for each of the three tallies
         reach = max(self.reach, self.reference.largest)
-        mean, paired = self.own.mean, self.difference.radius(level, reach)
+        mean, paired = self.own.mean, self.difference.radius(level, abs(self.multiple) * reach)
         doubt, variance = self.reference.radius(level, reach), self.own.variance
         if self.has_target:
-            radius = self.own.radius(level, self.reach)
+            radius = self.own.radius(level, abs(self.multiple) * self.reach)
             if self.reference_mean is not None:
                 if paired < radius:
-                    mean, radius = self.reference_mean + self.difference.mean, paired
+                    mean, radius = self.multiple * self.reference_mean + self.difference.mean, paired
                 # If even the reference misses its exact mean, something rare has not been seen.
                 miss = norm(self.reference.mean - self.reference_mean)
-                radius += 2 * miss if miss > doubt else 0.0
+                radius += 2 * abs(self.multiple) * miss if miss > doubt else 0.0
             found = evidence_in(self.world, self.job, self.options, "sampling", mean, variance)
         else:
-            # Another multiple of the reference does not cancel its noise.
-            radius = self.own.radius(level, reach) + doubt if self.options.up_to_scale else paired
             found = Evidence(
                 "sampling",
                 mean,
@@ -82,6 +83,7 @@ class Trial:
                 up_to_scale=self.options.up_to_scale,
                 misses_target=self.standing_for_target is None,
             )
+            radius = paired + (abs((found.scale or 0) - self.multiple) * doubt if found.up_to_scale else 0)
         return dataclasses.replace(
             found,
             batches=self.own.count,

@@ -86,11 +86,11 @@ def _ends_after(steps: int) -> tuple[int, Any]:
 EPISODES = (
     Entry("long corridor", _THIN, 132, 127 / 128, 1, offset=0.5, push=6.0),
     Entry("long corridor with costs", _THIN, 70, 1.0, 1, spread=30.0, offset=-60.0, push=5.0, aliased=True),
-    Entry("loops, mostly padding", _LOOPS, 4, 0.625, 1, starts=2),
+    Entry("loops, mostly padding", _LOOPS, 4, 0.625, 1, push=2.0, starts=2),
     Entry("loops", _LOOPS, 4, 0.875, 2),
     Entry("aliased states", _LOOPS, 3, 1.0, 2, starts=2, aliased=True),
     Entry("large rewards", _LOOPS, 3, 0.9375, 2, spread=1e6, starts=2),
-    Entry(TINY_REWARDS, _LOOPS, 3, 0.5, 2, spread=1e-6),
+    Entry(TINY_REWARDS, _FORK, 3, 0.5, 2, spread=1e-6, push=1.5),
     Entry("fixed length, negative rewards", _ENDLESS, 3, 0.75, 2, offset=-3.0, starts=2),
     Entry("no time limit, peaked policy", _LADDER, None, 0.8125, 2, spread=4.0, push=2.5),
     Entry("bandit", _BANDIT, None, 1.0, 3, offset=1.0, starts=2),

@@ -155,8 +155,9 @@ class TableWorld(World):
 
     @functools.cached_property
     def largest_score(self) -> float:
-        live = jax.tree.map(lambda x: x[~self.mdp.terminal], self.observations)
-        return self._largest_score_at(live)
+        # A live state stands in for each terminal one, so that the shape, and the program, stay the same.
+        live = np.where(self.mdp.terminal, self.mdp.terminal.argmin(), np.arange(self.mdp.num_states))
+        return self._largest_score_at(jax.tree.map(lambda x: x[live], self.observations))
 
     def targets(self, critic: str, time_limit: str) -> list[np.ndarray]:
         tail = "exact" if self.use.in_recipe else critic
