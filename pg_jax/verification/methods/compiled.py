@@ -87,7 +87,7 @@ class CompiledEstimator:
                 is_ours = is_built_in(self.estimator) and not returns_gradient(self.estimator)
                 code = "" if is_ours else fingerprint(_answer, *arguments, policy=world.function).code
                 leaves, tree = jax.tree.flatten(arguments)
-                shapes = tuple(jax.ShapeDtypeStruct(np.shape(x), getattr(x, "dtype", float)) for x in leaves)
+                shapes = tuple(map(_shape_of, leaves))
                 self._traits[shape] = _traits(code, world.function, tree, shapes)
         return self._traits[shape]
 
@@ -106,11 +106,15 @@ def side_by_side(num_batches: int, batch_size: int) -> np.ndarray:
     return np.arange(num_batches * batch_size, dtype=np.int32).reshape(num_batches, batch_size)
 
 
+# Under `jit`, the trace that shows its traits also serves the compiled program.
+_credit = jax.jit(credit_of)
+
+
 def _answer(estimator: Configured, batch: Batch, params: Params, *, policy: Policy) -> Any:
     """All that the user's estimator has a part in."""
     if returns_gradient(estimator):
         return batch_gradient(estimator, batch, policy, params)
-    return credit_of(estimator, batch)
+    return _credit(estimator, batch)
 
 
 @functools.lru_cache(maxsize=256)
@@ -123,6 +127,10 @@ def _traits(code: str, policy: Policy, tree: Any, shapes: tuple[Any, ...]) -> Tr
     traced, arguments = jax.jit(answer), (jax.eval_shape(jax.random.key, 0), *shapes)
     with keyed_on(code):
         return Traits(code, inputs_read(traced, *arguments)(True)[0], jax.make_jaxpr(traced)(*arguments))
+
+
+def _shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(np.shape(leaf), getattr(leaf, "dtype", float), weak_type=type(leaf) is float)
 
 
 def _one_batch(columns: Batch, batch_size: int) -> Batch:
@@ -154,7 +162,7 @@ def _flat(gradients: Params) -> Array:
 
 @jit
 def _credits(estimator: Configured, columns: Batch, members: Array, seed: Array) -> Credit:
-    return jax.vmap(functools.partial(credit_of, estimator))(_batches(columns, members, seed))
+    return jax.vmap(functools.partial(_credit, estimator))(_batches(columns, members, seed))
 
 
 @functools.partial(jit, static_argnums=0)
