@@ -11,8 +11,8 @@ from pg_jax.verification.methods.compiled import side_by_side
 from pg_jax.verification.problems.tabular import TableWorld, fits
 from pg_jax.verification.problems.world import World
 
-# Up to this many columns are assembled once, in one shape, and batches pick from them.
-_POOL = 128
+# Up to this many columns, as in all of the battery, are assembled once and in one shape for batches to pick.
+_POOL = 136
 # Up to this B, every order costs no more than testing whether the order matters.
 _SMALL = 3
 
@@ -28,7 +28,7 @@ class Batches:
     def __init__(self, world: TableWorld, ordered: bool) -> None:
         self.world, self.ordered, self.chunk = world, ordered, world.chunk(world.listed_rows)
         of_column, size = world.listing.probability, world.batch_size
-        self._pool = min(max(len(of_column), _POOL), self.chunk * size)
+        self._pool = _POOL if len(of_column) <= _POOL else min(len(of_column), self.chunk * size)
         if ordered:
             self.probability = functools.reduce(np.multiply.outer, [of_column] * size).ravel()
         else:

@@ -84,8 +84,8 @@ def _ends_after(steps: int) -> tuple[int, Any]:
 
 
 EPISODES = (
-    Entry("long corridor", _THIN, 132, 127 / 128, 1, offset=0.5, push=6.0),
-    Entry("long corridor with costs", _THIN, 70, 1.0, 1, spread=30.0, offset=-60.0, push=5.0, aliased=True),
+    Entry("long corridor", _THINNER, 132, 127 / 128, 1, offset=2.0, push=6.0),
+    Entry("long corridor with costs", _THIN, 66, 1.0, 1, spread=30.0, offset=-60.0, push=5.0, aliased=True),
     Entry("loops, mostly padding", _LOOPS, 4, 0.625, 1, push=2.0, starts=2),
     Entry("loops", _LOOPS, 4, 0.875, 2),
     Entry("aliased states", _LOOPS, 3, 1.0, 2, starts=2, aliased=True),
