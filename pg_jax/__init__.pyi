@@ -3,6 +3,7 @@ from . import exact as exact
 from . import testing as testing
 from ._util.checks import InputError as InputError
 from ._util.configured import configure as configure
+from ._xla.tracing import same_code as same_code
 from .algorithms.presets import preset as preset
 from .algorithms.recipes import a2c as a2c
 from .algorithms.recipes import dqn as dqn

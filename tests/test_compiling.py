@@ -77,3 +77,35 @@ def test_an_option_that_xla_has_dropped_is_left_out_and_the_guard_takes_over(mon
     assert options and "xla_cpu_dropped" not in options
     for program in (jit(row_sums), jax.jit(function, compiler_options=options)):
         np.testing.assert_array_equal(program(x), x.sum(axis=1) ** 2)
+
+
+def test_an_update_and_an_estimate_are_the_same_under_a_callers_jit():
+    params = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
+    network = pg.Network(flat_policy, lambda key, obs: jnp.asarray(params))
+    algorithm = pg.a2c(
+        "reward_to_go", policy=network, critic=None, optimizer="sgd", num_envs=4096, num_steps=2
+    )
+    env = pg.make_env("CartPole-v1")
+
+    def update():
+        return algorithm.step(algorithm.init(jax.random.key(0), env), env)[0].agent.params
+
+    trained = pg.train(algorithm, env, steps=8192).params
+    np.testing.assert_allclose(jax.jit(update)() - params, trained - params, atol=1e-6)
+
+    batch = pg.sample_batch(env, network, params, num_envs=4096, num_steps=2)
+
+    def estimate(batch):
+        return pg.estimate("importance_sampling", batch, network, params)
+
+    np.testing.assert_allclose(jax.jit(estimate)(batch), estimate(batch), atol=1e-5)
+
+
+def test_exact_routines_name_the_way_out_where_there_is_no_cpu_back_end(monkeypatch):
+    def local_devices(backend=None):
+        raise RuntimeError(f"Unknown backend {backend}")
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+    with pytest.raises(pg.InputError, match="JAX_PLATFORMS=tpu,cpu"):
+        pg.exact.gradient(pg.exact.short_corridor(), pg.table_policy, np.zeros((1, 2)), gamma=0.9)

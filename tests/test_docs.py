@@ -74,7 +74,17 @@ def test_every_public_name_has_a_docstring_and_a_place_in_the_api_page():
 
 # These take and give names, settings, paths, reports or other functions, and no array.
 WITHOUT_ARRAYS = {
-    *("InputError", "configure", "make_env", "preset", "running_mean", "load_policy", "report", "to_csv"),
+    *(
+        "InputError",
+        "same_code",
+        "configure",
+        "make_env",
+        "preset",
+        "running_mean",
+        "load_policy",
+        "report",
+        "to_csv",
+    ),
     *("Declaration", "as_estimator", "labelled", "variance", "bias_variance", "overview", "as_table"),
 }
 

@@ -10,7 +10,6 @@ from gymnax.environments.classic_control import CartPole
 from timing import seconds, table
 
 import pg_jax as pg
-from pg_jax.exact.policies import same_code
 
 REPEATS = 9
 
@@ -40,7 +39,7 @@ def own_adam(rate):
 def row(name, call):
     call()
     each = statistics.median(seconds(call) for _ in range(REPEATS))
-    with same_code():
+    with pg.same_code():
         call()
         within = statistics.median(seconds(call) for _ in range(REPEATS))
     return [name, f"{1e3 * each:.1f}", f"{1e3 * within:.1f}"]
@@ -57,4 +56,4 @@ calls = {
     "`run.act` with your own network": lambda: run.act(obs),
     "`exact.gradient` with your own network": lambda: pg.exact.gradient(lake, net, params, gamma=0.99),
 }
-table(["Second call, in ms", "By itself", "Inside `same_code()`"], (row(*each) for each in calls.items()))
+table(["Second call, in ms", "By itself", "Inside `pg.same_code()`"], (row(*each) for each in calls.items()))

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from pg_jax._util.checks import InputError
+
 
 @contextmanager
 def float64() -> Iterator[None]:
@@ -15,8 +17,19 @@ def float64() -> Iterator[None]:
         stack.enter_context(jax.enable_x64(True))
         stack.enter_context(jax.default_matmul_precision("highest"))
         if jax.default_backend() not in ("cpu", "gpu"):
-            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+            stack.enter_context(jax.default_device(_cpu()))
         yield
+
+
+def _cpu() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError as error:
+        backend = jax.default_backend()
+        raise InputError(
+            f"Exact results need float64, which {backend} lacks, and JAX has no CPU back end here. "
+            f"Set JAX_PLATFORMS={backend},cpu."
+        ) from error
 
 
 @contextmanager

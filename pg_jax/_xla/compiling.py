@@ -1,8 +1,10 @@
 """How pg_jax compiles. Options belong to the program, not the process, and only a CPU gets any."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import jax
 from jax.extend.core import find_top_trace
@@ -18,6 +20,10 @@ _CPU_OPTIONS: dict[str, Any] = {
 # At full optimisation the loop's hundreds of small kernels take longer to compile, and gain little.
 _LOOP_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
 _ONE_CORE_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
+_IN_THE_LOOP = contextvars.ContextVar("in_the_loop", default=False)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 with jax.core.eval_context():
     _UNTRACED = find_top_trace(())
@@ -37,10 +43,34 @@ def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        is_outermost = find_top_trace(()) is _UNTRACED
-        return (outermost(default_device().platform) if is_outermost else anywhere)(*args, **kwargs)
+        return (anywhere if is_traced() else outermost(default_device().platform))(*args, **kwargs)
 
     return call
+
+
+def is_traced() -> bool:
+    """Whether the caller runs inside a transformation, such as `jit` or `vmap`."""
+    return find_top_trace(()) is not _UNTRACED
+
+
+def for_any_caller(function: Function) -> Function:
+    """`function`, which users may put in a program of their own: `guarded`, except `in_the_loop`."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (function if _IN_THE_LOOP.get() else guarded(function))(*args, **kwargs)
+
+    return cast(Function, call)
+
+
+@contextlib.contextmanager
+def in_the_loop() -> Iterator[None]:
+    """A block that is traced for `for_loop`, which sees to its matrix products."""
+    before = _IN_THE_LOOP.set(True)
+    try:
+        yield
+    finally:
+        _IN_THE_LOOP.reset(before)
 
 
 def for_loop(

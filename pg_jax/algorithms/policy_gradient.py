@@ -12,6 +12,7 @@ from pg_jax._util.checks import InputError
 from pg_jax._util.configured import configure
 from pg_jax._util.settings import one_of, readers, real, setting, switch, whole
 from pg_jax._util.trees import put, take
+from pg_jax._xla.compiling import for_any_caller
 from pg_jax.algorithms import critic_slot
 from pg_jax.algorithms.base import Agent, Algorithm, Metrics, State, advanced
 from pg_jax.algorithms.coordinates import (
@@ -84,6 +85,7 @@ class PolicyGradient(Algorithm):
         )
         return self._first_state(key, env, *policy, memory)
 
+    @for_any_caller
     def step(self, state: State, env: Env, progress: Array | float = 0.0) -> tuple[State, Metrics]:
         key, collect_key, update_key = jax.random.split(state.key, 3)
         params, memory = state.agent.params, state.memory

@@ -9,6 +9,7 @@ from jax import Array
 from pg_jax._util.checks import InputError
 from pg_jax._util.settings import real, switch, whole
 from pg_jax._util.trees import flatten_steps, put, take, where
+from pg_jax._xla.compiling import for_any_caller
 from pg_jax.algorithms.base import Algorithm, Mean, Metrics, State, advanced
 from pg_jax.algorithms.coordinates import first_learner, parameters_only
 from pg_jax.algorithms.normalizers import RunningMoments, normalized_obs
@@ -64,6 +65,7 @@ class QLearning(Algorithm):
         learner = first_learner(self._optimizer(), parameters_only(self._network(env), drawn), drawn)
         return self._first_state(key, env, *learner, None)
 
+    @for_any_caller
     def step(self, state: State, env: Env, progress: Array | float = 0.0) -> tuple[State, Metrics]:
         key, rollout_key, learn_key = jax.random.split(state.key, 3)
         explored = jnp.where(progress < self.exploration, jnp.divide(progress, self.exploration), 1)

@@ -64,6 +64,7 @@ def _compare(command: Compare) -> int:
     steps, seeds = checks.count("steps", command.steps or usual), reading.seeds(command.seeds)
 
     shared = {name: getattr(algorithm, name) for name in ("gamma", "time_limit", "discount_steps")}
+    shared["num_steps"] = algorithm.num_steps if algorithm.collector.resets else None
     has_own_critic = algorithm.critic is not None and not isinstance(algorithm.critic.network, str)
     critic = (
         reading.from_file(command.critic) if command.critic else algorithm.critic if has_own_critic else None

@@ -10,11 +10,12 @@ import jax
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import Configured
 from pg_jax._util.trees import over_steps
+from pg_jax._xla.compiling import for_any_caller, is_traced
 from pg_jax.batch import Batch
 from pg_jax.estimators.declaration import as_estimator
 from pg_jax.policy import as_function
 from pg_jax.surrogate import batch_gradient
-from pg_jax.types import Collector, Params
+from pg_jax.types import Collector, Params, Policy
 
 
 def estimate(estimator: Any, batch: Batch, policy: Any, params: Params) -> Params:
@@ -23,10 +24,15 @@ def estimate(estimator: Any, batch: Batch, policy: Any, params: Params) -> Param
     `estimator` is a function or a built-in's name. It sees `log_prob` and `distribution` at `params`, so a
     batch that was drawn at others is off-policy. `behaviour_log_prob` and the critic stay as they are.
     """
-    policy = as_function(policy)
+    # Called eagerly, the estimator gets concrete arrays, and nothing is fused.
+    at_params = for_any_caller(_at_params) if is_traced() else _at_params
+    return at_params(as_estimator(estimator), batch, as_function(policy), params)
+
+
+def _at_params(estimator: Configured, batch: Batch, policy: Policy, params: Params) -> Params:
     current = jax.lax.stop_gradient(over_steps(functools.partial(policy, params), batch.obs))
     batch = batch.replace(distribution=current, log_prob=current.log_prob(batch.action))
-    return batch_gradient(as_estimator(estimator), batch, policy, params)
+    return batch_gradient(estimator, batch, policy, params)
 
 
 def whole_episodes(estimator: Any) -> Any:

@@ -13,7 +13,6 @@ from pg_jax._util.checks import InputError, number
 from pg_jax._util.precision import float64, widen
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on
-from pg_jax._xla.tracing import same_code as same_code
 from pg_jax.distributions import Categorical, require_known_law
 from pg_jax.exact.chain import Chain
 from pg_jax.exact.models import tables

@@ -12,9 +12,9 @@ from pg_jax._util.checks import InputError
 from pg_jax._xla.tracing import keyed_on
 from pg_jax.algorithms.base import State, steps_taken
 from pg_jax.limits import check_memory
-from pg_jax.runs.experiment import Experiment
 from pg_jax.runs.loop import MOST_INTERVALS, Interval, stretch
 from pg_jax.runs.placement import Placement
+from pg_jax.runs.planning.experiment import Experiment
 from pg_jax.runs.programs import (
     SMALLER,
     Batching,

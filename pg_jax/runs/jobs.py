@@ -12,9 +12,9 @@ import numpy as np
 from pg_jax._util.precision import float32
 from pg_jax.limits import memory_bytes
 from pg_jax.runs.driver import Driver, Flight
-from pg_jax.runs.experiment import Experiment
 from pg_jax.runs.hosts import Hosts
 from pg_jax.runs.placement import Placement, runs_per_chunk
+from pg_jax.runs.planning.experiment import Experiment
 from pg_jax.runs.programs import compile_all
 from pg_jax.runs.progress import progress_bar
 from pg_jax.storage.checkpoints import Checkpoints, Entry

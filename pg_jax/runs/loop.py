@@ -14,6 +14,7 @@ from jax import Array
 
 from pg_jax._util.keys import EVALUATION, key_of
 from pg_jax._util.trees import where
+from pg_jax._xla.compiling import in_the_loop
 from pg_jax._xla.hashing import program_hash
 from pg_jax._xla.jaxprs import made_bytes, size_in_bytes
 from pg_jax._xla.tracing import keyed_on, new_key, same_code
@@ -21,7 +22,7 @@ from pg_jax.algorithms.base import State
 from pg_jax.batch import Batch
 from pg_jax.fingerprints import env_code
 from pg_jax.limits import check_parameters
-from pg_jax.runs.groups import Structure
+from pg_jax.runs.planning.groups import Structure
 from pg_jax.storage.parts import batch_of, own_parts, training_codes
 
 # In one call of `advance`.
@@ -119,6 +120,7 @@ class Loop:
         algorithm, env = self.structure.tree.unflatten(leaves)
         return _strongly_typed(algorithm.init(key_of(seed), env))
 
+    @in_the_loop()
     def _step(self, leaves: list[Array], state: State, progress: Array) -> Any:
         algorithm, env = self.structure.tree.unflatten(leaves)
         return _strongly_typed(algorithm.step(state, env, progress))

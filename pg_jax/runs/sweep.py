@@ -11,11 +11,11 @@ from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float32
 from pg_jax.algorithms.base import Algorithm
-from pg_jax.runs.experiment import CHECKPOINT_SECONDS, LOG_POINTS, Experiment, read_experiment
 from pg_jax.runs.hosts import Hosts, together
 from pg_jax.runs.jobs import Settings, chunk_sizes, jobs_left, run_jobs
 from pg_jax.runs.placement import place
-from pg_jax.runs.unread import check_grid_is_read
+from pg_jax.runs.planning.experiment import CHECKPOINT_SECONDS, LOG_POINTS, Experiment, read_experiment
+from pg_jax.runs.planning.unread import check_grid_is_read
 from pg_jax.storage.checkpoints import Checkpoints, Entry
 from pg_jax.storage.files import MANIFEST, read_path
 from pg_jax.storage.folder import Folder, OwnedFolder, owning

@@ -12,8 +12,8 @@ from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float32
 from pg_jax.algorithms.base import Algorithm, State, steps_taken
 from pg_jax.runs.driver import Driver, Flight
-from pg_jax.runs.experiment import CHECKPOINT_SECONDS, LOG_POINTS, read_experiment
 from pg_jax.runs.placement import place_one
+from pg_jax.runs.planning.experiment import CHECKPOINT_SECONDS, LOG_POINTS, read_experiment
 from pg_jax.runs.programs import compile_all
 from pg_jax.runs.progress import progress_bar
 from pg_jax.storage.checkpoints import Checkpoints

@@ -8,8 +8,9 @@ import pytest
 
 import pg_jax as pg
 from pg_jax.algorithms.recipes import RECIPES
-from pg_jax.runs import groups, loop
-from pg_jax.runs.grids import read_grid
+from pg_jax.runs import loop
+from pg_jax.runs.planning import groups
+from pg_jax.runs.planning.grids import read_grid
 
 CASES = [(name, "CartPole-v1") for name in RECIPES] + [("ppo", "Pendulum-v1")]
 

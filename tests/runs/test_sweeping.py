@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pg_jax as pg
-from pg_jax.runs import groups, placement
-from pg_jax.runs.grids import read_grid
+from pg_jax.runs import placement
+from pg_jax.runs.planning import groups
+from pg_jax.runs.planning.grids import read_grid
 from tests.runs.toys import ENV, Runs, assert_same_bits, sweep, uneven_walk, walk
 
 

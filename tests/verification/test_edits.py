@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnax.environments.bsuite import DiscountingChain
 
 import pg_jax as pg
 from pg_jax.estimators import reward_to_go
@@ -85,3 +86,20 @@ def test_the_same_call_again_compiles_nothing(caplog):
 
     NOW["scale"] = 7.0
     assert compiles() > 0 and compiles() == 0
+
+
+def test_an_edited_environment_is_tabulated_anew():
+    class Paying(DiscountingChain):
+        bonus = 1.0
+
+        def step_env(self, key, state, action, params):
+            obs, state, reward, *rest = super().step_env(key, state, action, params)
+            return obs, state, jax.jit(self.pay)(reward), *rest
+
+        def pay(self, reward):
+            return self.bonus * reward
+
+    env = Paying()
+    before = pg.tabulate(env).mean_reward
+    env.bonus = 4.0
+    assert before.any() and np.array_equal(pg.tabulate(env).mean_reward, 4 * before)

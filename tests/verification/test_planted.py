@@ -211,3 +211,8 @@ def test_noise_from_the_key_is_sampled_and_is_no_bias():
     assert (report.verdict, report.method, report.tolerance) == ("unbiased", "sampling", 0.05)
     assert "tiny rewards" in report.skipped[0]
     assert "batch.key" in str(report)
+
+
+@pytest.mark.parametrize("name", ["float32 throughout", "huge constant baseline"])
+def test_rounding_accuses_no_one_in_a_longer_search(name):
+    assert pg.verify(SOUND[name], budget=5, seed=5).verdict == "unbiased"

@@ -6,12 +6,14 @@ from typing import Any
 
 from pg_jax._util.checks import InputError, count
 from pg_jax._util.precision import float32
+from pg_jax._xla.tracing import keyed_on
 from pg_jax.envs import make_env
 from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.tabulation import toy_text
 from pg_jax.exact.tabulation.deterministic import deterministic_law
 from pg_jax.exact.tabulation.gymnax_laws import known_law
 from pg_jax.exact.tabulation.search import explore
+from pg_jax.fingerprints import env_code
 
 
 def tabulate(env: Any, env_params: Any = None, *, max_states: int = 200_000) -> TabularMDP:
@@ -44,7 +46,7 @@ def tabulate(env: Any, env_params: Any = None, *, max_states: int = 200_000) -> 
     env = make_env(env, env_params)
     if isinstance(env.env, TabularMDP):
         return env.env if env.horizon == env.env.horizon else env.env.replace(horizon=env.horizon)
-    with float32(), _refusing(env.name):
+    with float32(), _refusing(env.name), keyed_on(env_code(env)):
         if env.num_actions is None:
             raise InputError("its actions are continuous.")
         law = known_law(env) or deterministic_law(env)

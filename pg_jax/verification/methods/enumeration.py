@@ -49,8 +49,9 @@ def _listed(batches: Batches, job: Job, options: Options) -> Evidence:
     found = evidence_in(
         world, job, options, "enumeration", tally.mean, tally.spread, len(batches.probability)
     )
+    found = dataclasses.replace(found, steps=world.longest * world.batch_size)
     # Where estimates dwarf their mean, float32's rounding alone can pass the tolerance.
-    in_doubt = 0 < found.bias - EXACT_TOLERANCE * found.unit <= _FLOAT32 * found.size
+    in_doubt = 0 < found.bias - EXACT_TOLERANCE * found.unit <= _FLOAT32 * found.rounded_size
     if in_doubt and _traits(batches, job).is_single_precision:
         return dataclasses.replace(found, precision=_FLOAT32)
     return found
@@ -124,7 +125,9 @@ def _in_pairs(batches: Batches, job: Job, size: int, options: Options, look: int
         noise, largest = noise + float(np.sum(shares**2)), max(largest, float(shares.max()))
     found = evidence_in(batches.world, job, options, "sampling", tally.mean, tally.spread, tally.count)
     # Even if no draw has made a difference so far, a rare one still might, and by any episode's whole worth.
-    reach = max(found.size, found.magnitude * batches.world.largest_score)
+    # One order of a multiset may also give what any other multiset was seen to.
+    seen = found.size if batches.ordered else max(found.size, tally.largest)
+    reach = max(seen, found.magnitude * batches.world.largest_score)
     largest = max(largest, reach * float(np.max(batches.probability / pairs)) / 2)
     return dataclasses.replace(found, radius=bounds.radius(noise, largest, options.level))
 

@@ -25,6 +25,7 @@ class Evidence:
         radius: How far `mean - gradient` can be from the true bias; 0 if nothing was sampled.
         magnitude: The size of the rewards and values that went into it.
         precision: The relative rounding error of the estimator's own arithmetic, beyond float64's.
+        steps: T * B of a listed batch.
         sampled: What was sampled, if anything: "batches", or only their "keys" or the "orders" of columns.
         up_to_scale: The bias is the distance to the nearest positive multiple of the gradient.
         misses_target: The sampled `gradient` only stands in for the target, so a match proves nothing.
@@ -36,6 +37,7 @@ class Evidence:
     variance: float
     magnitude: float
     batches: int = 0
+    steps: int = 1
     radius: float = 0.0
     gradient_radius: float | None = None
     variance_interval: tuple[float, float] | None = None
@@ -81,6 +83,11 @@ class Evidence:
         """The root mean square of one estimate."""
         return math.hypot(math.sqrt(self.variance), norm(self.mean))
 
+    @property
+    def rounded_size(self) -> float:
+        """What a relative rounding error acts on: it builds up along rows, and columns do not cancel it."""
+        return self.size * math.sqrt(self.steps)
+
     @functools.cached_property
     def gradient_is_zero(self) -> bool:
         return norm(self.gradient) <= 10 * _ROUNDING * self.magnitude
@@ -101,7 +108,10 @@ class Evidence:
         if not self.is_finite:
             return "biased"
         tolerance, doubt = self.tolerance(given), self._multiple * (self.gradient_radius or 0.0)
-        rounding = _ROUNDING * max(self.size, self.magnitude) + min(self.precision, tolerance) * self.size
+        rounding = (
+            _ROUNDING * max(self.rounded_size, self.magnitude)
+            + min(self.precision, tolerance) * self.rounded_size
+        )
         rounding = rounding if math.isfinite(rounding) else 0.0
         least = EXACT_TOLERANCE if given is None else given
         if self.bias - self.radius > least * (self.unit + doubt) + rounding:

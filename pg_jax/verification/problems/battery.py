@@ -219,7 +219,7 @@ def _random_entry(shape: Shape, seed: tuple[int, ...]) -> Entry:
     fitting = [entry for entry in by_work if _rows_listed(shape, entry) <= _RANDOM_ROWS] or by_work[:1]
     entry, spread = fitting[rng.integers(len(fitting))], _SPREADS[seed[-1] % len(_SPREADS)]
     is_corridor = entry.push >= _CORRIDOR_PUSH
-    rarity = 1.0 if is_corridor else _RARITIES[seed[-1] % len(_RARITIES)]
+    rarity = 1.0 if is_corridor or spread < 0.01 else _RARITIES[seed[-1] % len(_RARITIES)]
     if rarity < 1 and collector.resets and entry.horizon is None:
         # Its only way to end may be the rare action, and values a million times the gradient cost digits.
         entry = entry._replace(horizon=2 * (shape.rows + (entry.warmup or 0)))

@@ -11,7 +11,7 @@ from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax.algorithms.base import Algorithm, all_settings, read_algorithm
 from pg_jax.envs import Env, make_env
-from pg_jax.runs.grids import Grid
+from pg_jax.runs.planning.grids import Grid
 
 
 class Structure(NamedTuple):

@@ -11,9 +11,9 @@ from pg_jax._util.checks import InputError
 from pg_jax._xla.jaxprs import inputs_read, inputs_used
 from pg_jax._xla.tracing import keyed_on, same_code
 from pg_jax.fingerprints import is_built_in, one_step
-from pg_jax.runs.experiment import Experiment
-from pg_jax.runs.groups import flat
 from pg_jax.runs.loop import Loop
+from pg_jax.runs.planning.experiment import Experiment
+from pg_jax.runs.planning.groups import flat
 
 
 @same_code()

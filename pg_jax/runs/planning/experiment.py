@@ -15,9 +15,9 @@ from pg_jax.algorithms.base import Algorithm, read_algorithm
 from pg_jax.envs import Env, make_env
 from pg_jax.fingerprints import is_built_in
 from pg_jax.limits import check_buffer, check_horizon
-from pg_jax.runs.grids import MOST_RUNS, Grid, read_grid
-from pg_jax.runs.groups import Group, grouped, spelling
 from pg_jax.runs.loop import Loop, loop_of
+from pg_jax.runs.planning.grids import MOST_RUNS, Grid, read_grid
+from pg_jax.runs.planning.groups import Group, grouped, spelling
 from pg_jax.storage.identity import WHOLE, describe, digest
 from pg_jax.storage.manifest import Identity
 from pg_jax.storage.parts import evaluation_code
