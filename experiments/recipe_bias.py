@@ -1,4 +1,4 @@
-"""The worst relative bias, and the widest angle, on the battery that each recipe's own settings bring."""
+"""The worst relative bias, and the widest angle, that each recipe has on the battery's fixed cases."""
 
 from benchmarks.timing import table
 
@@ -6,12 +6,10 @@ import pg_jax as pg
 
 
 def worst(recipe, **settings):
-    report = pg.verify(recipe, **settings)
+    report = pg.verify(recipe, budget=0, **settings)
     if report:
         return "unbiased"
-    # Normalised weights have no scale to be right or wrong about.
-    size = "any scale" if report.relative_bias > 100 else f"{report.relative_bias:.0%}"
-    return f"{size}, {max(case.angle or 0 for case in report.cases):.1f}°"
+    return f"{report.relative_bias:.0%}, {max(case.angle or 0 for case in report.cases):.1f}°"
 
 
 def row(recipe):

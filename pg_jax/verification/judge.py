@@ -151,17 +151,14 @@ class Judge:
     def _fresh_cases(self, suite: Suite, condition: Condition) -> list[Case]:
         """New cases that meet `condition`, up to the first that is biased."""
         cases: list[Case] = []
+        tried = 0
         for world in suite.fresh():
             critics = dict.fromkeys(critics_meant(self.critic, world) + world.critics)
             if settings := [(critic, self.time_limit) for critic in critics if condition(world, critic)]:
-                cases += self.cases(world, settings)
-            if len({case.world for case in cases}) == _TRIALS or any(c.verdict == "biased" for c in cases):
-                break
-        return (
-            cases
-            if len({case.world for case in cases}) > 1 or any(c.verdict == "biased" for c in cases)
-            else []
-        )
+                cases, tried = cases + self.cases(world, settings), tried + 1
+                if tried == _TRIALS or any(case.verdict == "biased" for case in cases):
+                    return cases
+        return cases if tried > 1 else []
 
     def _ignores_tail(self, cases: list[Case]) -> bool:
         """Whether an exact critic serves whole episodes under "terminal" only, and its tail is unread."""

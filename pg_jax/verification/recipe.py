@@ -14,6 +14,7 @@ from pg_jax._xla.tracing import keyed_on, new_key
 from pg_jax.envs import Env, make_env
 from pg_jax.estimators import normalized, reward_to_go
 from pg_jax.exact.models.mdp import TabularMDP
+from pg_jax.fingerprints import is_built_in
 from pg_jax.types import Params, Recipe
 from pg_jax.verification.problems.parameters import at_params, is_network
 from pg_jax.verification.problems.reading import Subject, read_subject
@@ -68,6 +69,8 @@ def recipe_notes(recipe: Recipe, question: Question, report: Report, verify: Ver
     """Each source of bias alone, and what is not covered."""
     if report.verdict == "biased":
         yield from _sources(recipe, question, report, verify)
+    if not is_built_in(type(recipe)):
+        yield f"Not covered: whatever {type(recipe).__name__} overrides, apart from its collector."
     (collector,) = question.collectors
     over = f"the {collector.num_envs} x {collector.num_steps} steps" if collector.resets else "the episodes"
     yield (

@@ -28,6 +28,7 @@ class Batches:
     def __init__(self, world: TableWorld, ordered: bool) -> None:
         self.world, self.ordered, self.chunk = world, ordered, world.chunk(world.listed_rows)
         of_column, size = world.listing.probability, world.batch_size
+        self._assembled = world.memo if world.is_reused else {}
         self._pool = _POOL if len(of_column) <= _POOL else min(len(of_column), self.chunk * size)
         if ordered:
             self.probability = functools.reduce(np.multiply.outer, [of_column] * size).ravel()
@@ -55,10 +56,10 @@ class Batches:
     def some_columns(self, critic: str, time_limit: str) -> Batch:
         """As many of the columns as are assembled at once, and all of them if they are few."""
         world = self.world
-        if (key := (self._pool, critic, time_limit)) not in world.memo:
+        if (key := (self._pool, critic, time_limit)) not in self._assembled:
             numbers = np.arange(self._pool) % len(world.listing.probability)
-            world.memo[key] = world.batch(world.listing.trajectory(numbers), critic, time_limit)
-        return world.memo[key]
+            self._assembled[key] = world.batch(world.listing.trajectory(numbers), critic, time_limit)
+        return self._assembled[key]
 
 
 @functools.lru_cache(maxsize=32)

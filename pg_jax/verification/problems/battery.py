@@ -54,6 +54,7 @@ class BatteryWorld(TableWorld):
 
     padded_rows: int = 0
     seed: int = 0
+    is_reused: bool = True
 
     chunk_rows = 2**13
     stands_in = True
@@ -105,8 +106,7 @@ class Battery:
         collector = self._question.collectors[0]
         if not self._is_default or refused.batch_size > 1 or collector.resets:
             return []
-        entry = LONG_PAIRS
-        return [*self._worlds(_shape(collector, entry.batch_size, entry.horizon or 0), entry)]
+        return [*self._worlds(_shape(collector, LONG_PAIRS.batch_size, _length(LONG_PAIRS)), LONG_PAIRS)]
 
     def fresh(self) -> Iterator[World]:
         return (world for index in range(_MOST_FRESH) for world in self._random(1, index))
@@ -146,7 +146,8 @@ class Battery:
             for entry in entries:
                 own, length = size or entry.batch_size, _length(entry)
                 shared = _ROWS.get(own, _SHORT) if length <= _SHORT or own == 1 else length
-                yield _shape(collector, own, min(max(shared, length), rows or math.inf)), entry  # type: ignore[arg-type]
+                padded = max(shared, length)
+                yield _shape(collector, own, min(padded, rows or padded)), entry
             return
         if size <= 1 and not rows:
             yield _shape(collector, 1, _ROWS[1]), LONG_SEGMENT
@@ -182,8 +183,8 @@ def _shape(collector: Collector, batch_size: int, rows: int) -> Shape:
 
 
 def _length(entry: Entry) -> int:
-    """At least the steps of its longest episode."""
-    return entry.horizon or min(len(entry.moves), max(len(entry.moves) - 1, 3))
+    """At least the steps of its longest episode, for an MDP of whole episodes."""
+    return entry.horizon or len(entry.moves)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -192,18 +193,16 @@ def _columns(collector: Collector, moves: Any, horizon: int | None, starts: int,
     allowed = np.ones((mdp.num_states, mdp.num_actions))
     for state, options in enumerate(moves):
         allowed[state, len(options) :] = 0
-    return collector.count(
-        mdp, allowed, law_after(mdp, allowed / allowed.sum(1)[:, None], warmup), _FIXED_ROWS
-    )[0]
+    start = law_after(mdp, allowed / allowed.sum(axis=1, keepdims=True), warmup)
+    return collector.count(mdp, allowed, start, _FIXED_ROWS)[0]
 
 
 def _rows_listed(shape: Shape, entry: Entry) -> float:
-    """In all multisets of the entry's columns."""
+    """In all batches of the entry's columns: in every order for a small B, and else as multisets."""
     any_size = shape.collector.resized(1, shape.collector.num_steps)
     columns = _columns(any_size, entry.moves, entry.horizon, entry.starts, entry.warmup or 0)
-    return count_batches(columns, shape.collector.num_envs, shape.collector.num_envs <= 3) * math.prod(
-        shape.size
-    )
+    rows, size = shape.size
+    return count_batches(columns, size, ordered=size <= 3) * rows * size
 
 
 @functools.lru_cache(maxsize=4096)
@@ -260,6 +259,7 @@ def _world(
         is_extra=is_extra,
         padded_rows=shape.rows,
         seed=int(rng.integers(2**32)),
+        is_reused=not seed or seed[-1] < _SEARCHED,
     )
 
 

@@ -4,33 +4,28 @@ import dataclasses
 import functools
 import itertools
 import math
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from scipy.special import softmax
 
 from pg_jax._util.checks import InputError
-from pg_jax._util.precision import float32, float64, widen
+from pg_jax._util.precision import float64, widen
 from pg_jax._util.trees import flatten
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on
 from pg_jax.batch import Batch
-from pg_jax.collect.assembly import to_batch
 from pg_jax.collect.listing import Law, Listing, count_batches, law_after
 from pg_jax.collect.rollout import Trajectory
-from pg_jax.distributions import Categorical, Distribution
-from pg_jax.envs import Env, make_env
+from pg_jax.distributions import Distribution
 from pg_jax.exact import segments
 from pg_jax.exact.chain import Chain
 from pg_jax.exact.models import tables
-from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import StatePolicy
-from pg_jax.types import Collector, Observation, Params, Policy
+from pg_jax.types import Observation, Params, Policy
 from pg_jax.verification.problems.parameters import critic_function, is_network
+from pg_jax.verification.problems.table_batches import View, batch_of_states, draw_states
 from pg_jax.verification.problems.table_critics import (
     Outputs,
     endless_values,
@@ -38,7 +33,7 @@ from pg_jax.verification.problems.table_critics import (
     predictions,
     read_tables,
 )
-from pg_jax.verification.problems.world import World, draw_in_turn
+from pg_jax.verification.problems.world import World
 
 # Enumeration's limit: batches x rows x columns in a batch.
 MAX_ROWS = 2**24
@@ -52,20 +47,14 @@ _NEGLIGIBLE = 1e-8
 _NEVER = 1e-18
 
 
-class View(NamedTuple):
-    """An observation, with the tables' entries for its state and time."""
-
-    obs: Observation
-    distribution: Distribution
-    critic: Outputs
-
-
 @dataclasses.dataclass(eq=False)
 class TableWorld(World):
     """Its trajectories hold the numbers of states in place of observations, since states may look alike."""
 
     # Whether it stands in for the caller's environment, which may have other actions.
     stands_in = False
+    # Whether later verdicts meet it again, so that its assembled columns are worth their memory.
+    is_reused = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -224,26 +213,12 @@ class TableWorld(World):
                 f"Episodes here go on for more than {MOST_STEPS:,} steps, which is too long to sample. "
                 "Give the MDP a shorter horizon, or lower gamma."
             )
-        with float32(), np.errstate(divide="ignore"):
-            logits = np.log(self.acting_probs).astype(np.float32)
-            return widen(_draw(self._drawing(columns), _showing_states(self.mdp), logits, np.uint32(seed)))
+        return draw_states(self.mdp, self.acting_probs, self._drawing(columns), seed)
 
     def batch(self, trajectory: Trajectory, critic: str, time_limit: str) -> Batch:
-        steps, outputs = trajectory.steps, self.outputs(critic, time_limit)
-
-        def rows_of(tree: Any, state: np.ndarray) -> Any:
-            return jax.tree.map(lambda table: table.take(state, axis=0), tree)
-
-        def view(obs: Observation, outputs: Outputs, time: np.ndarray, state: np.ndarray) -> View:
-            entries = jax.tree.map(lambda table: _look_up(table, time, state), outputs)
-            return View(obs, rows_of(self.distributions, state), entries)
-
-        seen = view(rows_of(self.observations, steps.obs), outputs, steps.time, steps.obs)
-        following = view(None, {"value": outputs["value"]}, steps.time + 1, trajectory.last_obs)
-        steps = steps._replace(obs=seen, distribution=rows_of(self.acting, steps.obs), episode_return=None)
-        settings = np.float64(self.gamma), np.bool_(time_limit == "bootstrap"), self.use.discount_steps
-        with float64():
-            return _assemble(Trajectory.of_transitions(steps, following), *settings)
+        at_states = View(self.observations, self.distributions, self.outputs(critic, time_limit))
+        settings = self.gamma, time_limit == "bootstrap", self.use.discount_steps
+        return batch_of_states(trajectory, at_states, self.acting, *settings)
 
     @property
     def _limit(self) -> float:
@@ -336,33 +311,6 @@ def can_list(world: World) -> bool:
     return fits(world, ordered=False) or fits(world, ordered=True)
 
 
-def _look_up(table: np.ndarray, time: np.ndarray, state: np.ndarray) -> np.ndarray:
-    place = np.minimum(time, len(table) - 1) * table.shape[1] + state
-    return table.reshape(-1, *table.shape[2:]).take(place, axis=0)
-
-
 @functools.partial(jit, static_argnums=0)
 def _at_states(policy: Policy, params: Params, observations: Observation) -> Distribution:
     return jax.vmap(policy, (None, 0))(params, observations)
-
-
-@functools.partial(jit, static_argnums=3)
-def _assemble(views: Trajectory, gamma: Array, bootstrap: Array, discount_steps: bool) -> Batch:
-    settings = {"gamma": gamma, "key": None, "bootstrap": bootstrap, "discount_steps": discount_steps}
-    batch = to_batch(views, attrgetter("distribution"), attrgetter("critic"), on_policy=False, **settings)
-    return batch.replace(obs=batch.obs.obs)
-
-
-@functools.lru_cache(maxsize=4)
-def _showing_states(mdp: TabularMDP) -> Env:
-    return make_env(mdp.replace(observation=np.arange(mdp.num_states, dtype=np.float32)[:, None]))
-
-
-@functools.partial(jit, static_argnums=0)
-def _draw(collectors: tuple[Collector, ...], env: Env, logits: Array, seed: Array) -> Trajectory:
-    def state_of(obs: Array) -> Array:
-        return obs[..., 0].astype(jnp.int32)
-
-    drawn = draw_in_turn(collectors, lambda obs: Categorical(logits[state_of(obs)]), env, seed)
-    drawn = drawn.map_obs(state_of)
-    return Trajectory.of_transitions(drawn.steps._replace(distribution=None), drawn.next_obs)
