@@ -1,5 +1,6 @@
 """`Judge`: one estimator with the caller's choices, run on a suite's worlds to give cases and a report."""
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -26,7 +27,7 @@ from pg_jax.verification.problems.world import World
 from pg_jax.verification.reporting.case import Case
 from pg_jax.verification.reporting.conditions import Condition, conditions_of
 from pg_jax.verification.reporting.formatting import listed, percent
-from pg_jax.verification.reporting.mistakes import ADVICE, TIME_LIMIT, mistakes_in
+from pg_jax.verification.reporting.mistakes import ADVICE, SCALES, TIME_LIMIT, mistakes_in
 from pg_jax.verification.reporting.report import Report
 from pg_jax.verification.reporting.segment_mistakes import segment_mistakes
 
@@ -127,6 +128,15 @@ class Judge:
         mistakes = self._mistakes(on_target) if is_biased else []
         if not is_biased and all(case.batch_size == 1 for case in cases):
             notes.append("Only B = 1 was checked, where no bias from comparing episodes can show.")
+        tables = [case.world for case in cases if isinstance(case.world, TableWorld)]
+        if (
+            not is_biased
+            and tables
+            and all(each.collector.resets and not each.meets_reset for each in tables)
+        ):
+            notes.append(
+                "No reset falls inside these segments, so no mistake at one can show. Raise num_steps."
+            )
         if TIME_LIMIT not in mistakes and self._ignores_tail(cases):
             if self.time_limit == "terminal":
                 notes.insert(0, f'Under time_limit="bootstrap": {TIME_LIMIT}. {ADVICE[TIME_LIMIT]}')
@@ -146,7 +156,15 @@ class Judge:
         exact = [case for case in episodes if case.critic == "exact" and not case.off_policy]
         is_sound = bool(exact) and all(case.verdict == "unbiased" for case in exact)
         at_edges = segment_mistakes(failing, self._compiled, is_sound)
-        return mistakes_in(episodes or segments) + at_edges
+        cases = episodes or segments
+        by_mean = mistakes_in(cases)
+        if len(set(by_mean) & SCALES) > 1:
+            # At this B and T they give the same mean. One more column tells them apart.
+            case = next(case for case in cases if case.verdict == "biased")
+            with contextlib.suppress(Refusal):
+                larger = self.cases(case.world.resized(case.batch_size + 1), [(case.critic, case.time_limit)])
+                by_mean = mistakes_in(cases + larger)
+        return by_mean + at_edges
 
     def _fresh_cases(self, suite: Suite, condition: Condition) -> list[Case]:
         """New cases that meet `condition`, up to the first that is biased."""
@@ -183,21 +201,20 @@ class Judge:
 
 
 def _sampled_aside(aside: list[Case], kept: list[Case]) -> list[str]:
-    """A note on the sizes of batch, or the distant policy, that were only sampled and showed no bias."""
-    if distant := [case for case in aside if case.evidence.sampled == "batches"]:
-        bound = percent(max(case.ruled_out for case in distant))
-        return [
-            f"A distant acting policy was sampled, and does not count. It rules out a bias above {bound}."
-        ]
-    sizes = sorted({case.batch_size for case in aside} - {case.batch_size for case in kept})
-    if not sizes:
+    """A note on the cases that could only be sampled, showed no bias, and are left out of the verdict."""
+    if not aside:
         return []
-    sharpest = [min(case.ruled_out for case in aside if case.batch_size == size) for size in sizes]
-    why = "batch.key" if aside[0].evidence.sampled == "keys" else "the order of the columns"
+    why = {
+        "keys": "The estimate depends on batch.key",
+        "orders": "The estimate depends on the order of the columns",
+        "batches": "Some batches were too many to list",
+    }[aside[0].evidence.sampled]
+    sizes = sorted({case.batch_size for case in aside} - {case.batch_size for case in kept})
+    among = f", all those at B = {listed(list(map(str, sizes)))} among them" if sizes else ""
+    least, *_, most = (percent(bound) for bound in sorted(2 * [case.ruled_out for case in aside]))
     return [
-        f"The estimate depends on {why}, so B = {listed(list(map(str, sizes)))} could only be sampled, and "
-        f"the verdict leaves that out. No bias showed; the sharpest cases rule out one above "
-        f"{listed(list(map(percent, sharpest)))}."
+        f"{why}, so {len(aside)} further cases were sampled{among}. They showed no bias, and the verdict "
+        f"leaves them out. The sharpest rules out a bias above {least}, and the weakest above {most}."
     ]
 
 

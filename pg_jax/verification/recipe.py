@@ -24,6 +24,8 @@ from pg_jax.verification.reporting.formatting import percent
 from pg_jax.verification.reporting.mistakes import MISSING_DISCOUNT
 from pg_jax.verification.reporting.report import Report
 
+_STALE = "with a stale acting policy and an exact critic"
+
 # Verifies an estimator on a question, with the recipe's critic or with one that is named.
 Verify = Callable[[Any, Question, str | None], Report]
 
@@ -81,7 +83,7 @@ def recipe_notes(recipe: Recipe, question: Question, report: Report, verify: Ver
 
 
 def _sources(recipe: Recipe, question: Question, report: Report, verify: Verify) -> Iterator[str]:
-    """Each habit is checked with `reward_to_go` and an exact critic, which bring no bias of their own."""
+    """A habit is checked with `reward_to_go` and an exact critic, which bring no bias of their own."""
     use, (collector,) = question.use, question.collectors
     plain = dataclasses.replace(
         question, use=use._replace(discount_steps=True, entropy_bonus=0), acting=(False,), is_aside=True
@@ -106,7 +108,7 @@ def _sources(recipe: Recipe, question: Question, report: Report, verify: Verify)
             {"use": use._replace(discount_steps=True)},
         )
     if any(question.acting):
-        habits["A stale acting policy"] = inner or recipe.estimator, {"acting": (True,)}
+        habits[_STALE] = inner or recipe.estimator, {"acting": (True,)}
     checks = [(name, estimator, changes, "exact") for name, (estimator, changes) in habits.items()]
     for name, estimator, changes, critic in [
         *checks,
@@ -116,7 +118,8 @@ def _sources(recipe: Recipe, question: Question, report: Report, verify: Verify)
             alone = verify(estimator, dataclasses.replace(plain, **changes), critic)
         except InputError:
             continue  # There is no exact critic here, or no time limit for whole episodes.
-        yield f"{name or alone.estimator}, alone: {_found(alone)}."
+        subject = f"{alone.estimator} {name}" if name == _STALE else f"{name or alone.estimator}, alone"
+        yield f"{subject}: {_found(alone)}."
 
 
 def _before_normalizing(estimator: Configured) -> Configured | None:

@@ -206,6 +206,13 @@ def test_a_key_that_seldom_keeps_a_step_is_not_accused_where_an_action_is_rare()
     )
 
 
+def test_a_randomised_estimator_that_drops_rare_steps_is_found():
+    def forgetful(b):
+        return pg.estimators.geometric_horizon(b) * (b.log_prob > jnp.log(1e-4))
+
+    assert pg.verify(pg.whole_episodes(forgetful), critic="zero", batch_size=3, budget=0).verdict == "biased"
+
+
 def test_noise_from_the_key_is_sampled_and_is_no_bias():
     report = pg.verify(less(lambda b: 0.3 * jax.random.normal(b.key, b.reward.shape)), critic="zero")
     assert (report.verdict, report.method, report.tolerance) == ("unbiased", "sampling", 0.05)

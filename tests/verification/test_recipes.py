@@ -145,4 +145,34 @@ def test_segment_algorithms_refuse_an_estimator_of_whole_episodes(recipe):
 
 def test_a_recipe_too_large_to_list_is_checked_at_the_nearest_size_and_says_so():
     report = pg.verify(pg.reinforce(num_envs=100_000), critic="zero", budget=0)
-    assert report and f"num_envs={report.worst.batch_size}," in report.skipped[0]
+    assert report and f"num_envs={max(case.batch_size for case in report.cases)}," in report.skipped[0]
+
+
+def test_a_sampled_verdict_sees_the_entropy_bonus():
+    recipe = pg.reinforce("reward_to_go", entropy_bonus=3.0, num_envs=2)
+    listed = pg.verify(recipe, MDP, None, START, critic="zero")
+    sampled = pg.verify(recipe, MDP, None, START, critic="zero", method="sampling", episodes=40_000)
+    assert listed.verdict == sampled.verdict == "biased"
+    assert np.linalg.norm(sampled.mean - listed.mean) < sampled.first_update.evidence.radius
+
+
+def test_a_recipe_is_followed_to_where_its_episodes_end():
+    def leaks(b):
+        return b.step_weight * pg.backward_sum(b.reward + ~b.continues * b.discount * b.next_value, b.gamma)
+
+    # The fifth step may end the episode, which no run's first two segments reach.
+    after = [[1, 1], [2, 2], [3, 3], [4, 4], [5, 4], [5, 5]]
+    mdp = pg.TabularMDP(np.eye(6)[after], np.ones((6, 2)), np.eye(6)[0], np.arange(6) == 5, horizon=9)
+    recipe = pg.a2c(leaks, num_envs=1, num_steps=2, discount_steps=True)
+    assert pg.verify(recipe, mdp, critic="exact").mistakes == ("a sum across a reset",)
+    bare = pg.verify(leaks, mdp, num_steps=2, critic="exact")
+    assert bare and any("No reset falls inside" in note for note in bare.notes)
+
+
+def test_large_batches_still_hold_two_choices_in_an_episode():
+    keywords = {"critic": "exact", "up_to_scale": True, "budget": 0}
+    assert pg.verify(pg.a2c(num_steps=4), **keywords).verdict == "biased"
+    assert pg.verify("undiscounted_steps", batch_size=64, **keywords).kinds == {
+        "whole episodes": "biased",
+        "segments": "biased",
+    }

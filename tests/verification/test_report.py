@@ -209,3 +209,11 @@ def test_noise_moves_a_layer_as_far_whichever_way_its_kernel_lies(shape):
     moved = layer.apply(perturbed(zeros, 0, 1.0), x)
     # A unit spread from the kernel, and 0.3 from the bias.
     assert np.sqrt(np.mean(moved**2)) == pytest.approx(np.hypot(1, 0.3), rel=0.15)
+
+
+@pytest.mark.parametrize("horizon", [1, 2])
+def test_mistakes_with_the_same_mean_at_one_size_are_told_apart(horizon):
+    mdp = MDP.replace(horizon=horizon)
+    assert pg.verify("batch_mean", mdp).mistakes == ("own sample in the baseline",)
+    halved = pg.verify(lambda b: reward_to_go(b) / b.reward.shape[2 - horizon], mdp)
+    assert halved.mistakes == (["divided by the batch size again", "a stray factor 1/T"][horizon - 1],)

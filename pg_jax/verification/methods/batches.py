@@ -44,6 +44,13 @@ class Batches:
         base = len(self.world.listing.probability)
         return numbers[:, None] // base ** np.arange(self.world.batch_size)[::-1] % base
 
+    @functools.cached_property
+    def largest_payment(self) -> np.ndarray:
+        """For each batch, the largest sum of absolute rewards in one of its columns."""
+        listing = self.world.listing
+        paid = np.abs(listing.trajectory(np.arange(len(listing.probability))).steps.reward).sum(axis=0)
+        return paid[self.members(np.arange(len(self.probability)))].max(axis=1)
+
     def arguments(self, members: np.ndarray, critic: str, time_limit: str) -> tuple[Batch, np.ndarray]:
         """Up to `chunk` batches for a compiled estimator, repeated so that every call has one shape."""
         world, members = self.world, np.resize(members, (self.chunk, self.world.batch_size))

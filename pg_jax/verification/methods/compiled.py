@@ -50,11 +50,11 @@ class CompiledEstimator:
 
     Its methods take `columns`, a batch [T, C], and `members` [N, B], which make N batches of those columns.
     They raise `Refusal` if the estimator turns that shape down. The surrogate's gradient is a program of its
-    own, so that a new estimator compiles little.
+    own, so that a new estimator compiles little. A recipe's entropy bonus is added `with_bonus`.
     """
 
-    def __init__(self, estimator: Configured) -> None:
-        self.estimator = estimator
+    def __init__(self, estimator: Configured, with_bonus: bool = True) -> None:
+        self.estimator, self._with_bonus = estimator, with_bonus
         self._traits: dict[Any, Traits] = {}
 
     def __call__(self, world: World, columns: Batch, members: np.ndarray, seed: int = 0) -> np.ndarray:
@@ -68,7 +68,7 @@ class CompiledEstimator:
                 credit = self.credit(world, columns, members, seed)
                 with keyed_on(world.code):
                     estimates = np.asarray(_gradients(policy, credit, *at))
-            if bonus:
+            if bonus and self._with_bonus:
                 with keyed_on(world.code):
                     estimates = estimates + bonus * np.asarray(_entropy_gradients(policy, *at))
         return estimates if world.scale == 1 else world.scale * estimates

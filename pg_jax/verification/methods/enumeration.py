@@ -105,12 +105,15 @@ def _partly_sampled(batches: Batches, job: Job, options: Options, what: str) -> 
 
 
 def _in_pairs(batches: Batches, job: Job, size: int, options: Options, look: int) -> Evidence:
-    """Each batch gets pairs of draws in proportion to its probability. A pair shows their noise alone.
+    """Each batch gets pairs of draws, each a key and for a multiset an order. A pair shows their noise alone.
 
-    A draw is a key and, for a multiset, an order.
+    Half go by probability, and half by that times what the batch pays, so that a rare jackpot gets its share.
     """
     tally, rng = Tally(), np.random.default_rng(options.seed_for(look))
-    pairs = np.ceil(max(size, 2 * bounds.LEAST_REPLICATES) / 2 * batches.probability).clip(1).astype(int)
+    world = batches.world
+    worth = batches.largest_payment + np.abs(world.outputs(job.critic, job.time_limit)["value"]).max()
+    portions = batches.probability * (1 + worth / (batches.probability @ worth or 1)) / 2
+    pairs = np.ceil(max(size, 2 * bounds.LEAST_REPLICATES) / 2 * portions).clip(1).astype(int)
     ends = np.cumsum(pairs)
     noise = largest = 0.0
     for places in _in_chunks(ends[-1], batches.chunk // 2):
@@ -122,13 +125,15 @@ def _in_pairs(batches: Batches, job: Job, size: int, options: Options, look: int
         tally.add(estimates, np.tile(weights, 2))
         with np.errstate(all="ignore"):
             shares = weights * np.linalg.norm(np.subtract(*np.split(estimates, 2)), axis=1)
-        noise, largest = noise + float(np.sum(shares**2)), max(largest, float(shares.max()))
-    found = evidence_in(batches.world, job, options, "sampling", tally.mean, tally.spread, tally.count)
-    # Even if no draw has made a difference so far, a rare one still might, and by any episode's whole worth.
+            own_shares = np.tile(weights, 2) * np.linalg.norm(estimates, axis=1)
+        noise = noise + float(np.sum(shares**2))
+        largest = max(largest, float(shares.max()), float(own_shares.max()))
+    found = evidence_in(world, job, options, "sampling", tally.mean, tally.spread, tally.count)
+    # Even if no draw has made a difference so far, a rare one still might, and by the batch's whole worth.
     # One order of a multiset may also give what any other multiset was seen to.
-    seen = found.size if batches.ordered else max(found.size, tally.largest)
-    reach = max(seen, found.magnitude * batches.world.largest_score)
-    largest = max(largest, reach * float(np.max(batches.probability / pairs)) / 2)
+    seen = bounds.norm(found.gradient) if batches.ordered else tally.largest
+    reach = np.maximum(worth * world.scale * world.largest_score, seen)
+    largest = max(largest, float(np.max(reach * batches.probability / pairs)) / 2)
     return dataclasses.replace(found, radius=bounds.radius(noise, largest, options.level))
 
 

@@ -102,7 +102,7 @@ def chunk_of(world: World, options: Options) -> np.ndarray:
 def sample_batches(world: World, jobs: list[Job], options: Options) -> list[Evidence]:
     """The evidence for each job. All see the same columns, a chunk at a time."""
     sound = configure(importance_sampling if world.off_policy else reward_to_go)
-    reference, members = CompiledEstimator(sound), chunk_of(world, options)
+    reference, members = CompiledEstimator(sound, with_bonus=False), chunk_of(world, options)
     trials = [Trial(world, job, options) for job in jobs]
     for chunk in itertools.count():
         running = [trial for trial in trials if trial.is_open]

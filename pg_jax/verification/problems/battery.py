@@ -117,7 +117,10 @@ class Battery:
         if not self._question.use.in_recipe:
             if (rows or 0) > _MOST_STEPS:
                 raise InputError(f"The battery's segments have at most {_MOST_STEPS} rows. Pass an mdp.")
-            return _listable(self._plan(collector))
+            found = _listable(self._plan(collector))
+            if size > max(_ROWS) and not _has_two_choices(found):
+                self.skipped.append(f"{collector.kind} with more than one choice, too many at B = {size}.")
+            return found
         # A recipe is met as near to its own shape as can be listed. Long segments leave room for the
         # simplest MDPs alone, so short ones join them.
         lengths = [rows and min(rows, _MOST_STEPS), *[_SHORT] * (collector.resets and (rows or 0) > _SHORT)]
@@ -126,6 +129,8 @@ class Battery:
             sizes = (size, *(2**power for power in reversed(range(size.bit_length()))))
             plans = (_listable(self._plan(collector.resized(each, length))) for each in sizes)
             found += next(plan for plan in plans if plan)
+        if not _has_two_choices(found):
+            found += _listable(self._plan(collector.resized(min(size, max(_ROWS)), lengths[-1])))
         nearest = found[0][0].collector
         if nearest != collector:
             self.skipped.append(
@@ -175,6 +180,11 @@ class Battery:
 
 def _listable(plan: Iterator[tuple[Shape, Entry]]) -> list[tuple[Shape, Entry]]:
     return [(shape, entry) for shape, entry in plan if _rows_listed(shape, entry) <= _FIXED_ROWS]
+
+
+def _has_two_choices(cases: list[tuple[Shape, Entry]]) -> bool:
+    """With one choice in an episode, a wrong weight for its time or its history looks like a mere scale."""
+    return any(entry.name == battery_mdps.TWO_CHOICES for _, entry in cases)
 
 
 def _shape(collector: Collector, batch_size: int, rows: int) -> Shape:

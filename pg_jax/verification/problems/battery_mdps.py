@@ -16,7 +16,7 @@ from jax import Array
 from pg_jax.distributions import Categorical
 from pg_jax.exact.models.mdp import TabularMDP
 
-TINY_REWARDS, RANDOM = "tiny rewards", "random case"
+TINY_REWARDS, TWO_CHOICES, RANDOM = "tiny rewards", "two choices", "random case"
 NUM_ACTIONS, NUM_FEATURES = 3, 3
 
 # For each live state and each action that it allows: the next state, or two that can follow.
@@ -76,6 +76,12 @@ def lanes(before: int, *branches: tuple[int, Any]) -> Moves:
     return tuple(map(tuple, rows))
 
 
+def _branching_twice(before: int, by_chance: bool) -> Moves:
+    """A choice after `before` steps. One way then branches again, by a choice or by chance: three in all."""
+    second = _END, before + 1
+    return lanes(before, _FOR_EVER, (0, (second,) if by_chance else second))
+
+
 _AT_ONCE, _FOR_EVER = (0, ()), (0, (_STAY,))
 
 
@@ -110,6 +116,8 @@ LONG_PAIRS = Entry("long corridor, in pairs", _THINNER, 66, 63 / 64, 2, offset=0
 # For a batch size that the caller picks, and for the random search.
 MORE_EPISODES = (
     LONG_PAIRS,
+    Entry(TWO_CHOICES, _branching_twice(0, by_chance=False), 3, 0.75, 64),
+    Entry("a choice, then chance", _branching_twice(0, by_chance=True), 3, 0.875, 64),
     Entry("three arms", lanes(0, _AT_ONCE, _AT_ONCE, _ends_after(1)), None, 0.5, 64, push=1.0),
     Entry("long lane", lanes(0, _FOR_EVER, _ends_after(2)), 132, 127 / 128, 2, offset=0.5),
 )
@@ -142,6 +150,10 @@ def segments(rows: int) -> tuple[Entry, ...]:
             warmup=1,
         ),
         Entry("a choice after a reset", merging, None, slow, 16, warmup=rows - early, spread=4.0),
+        Entry(TWO_CHOICES, _branching_twice(rows, by_chance=False), 2 * rows + 2, slow, 16, warmup=rows),
+        Entry(
+            "a choice, then chance", _branching_twice(rows, by_chance=True), rows + 3, slow, 8, warmup=rows
+        ),
         Entry("a second choice", lanes(0, _ends_after(rows - 2), _FOR_EVER), rows + 1, slow, 8, warmup=0),
         Entry("three ends", lanes(rows, _FOR_EVER, _AT_ONCE, _ends_after(1)), rows + 3, 1.0, 8, warmup=rows),
     )

@@ -1,8 +1,11 @@
 """`Suite`: the worlds that one verdict rests on, and more of their kind to try a diagnosis on."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any, Protocol
+
+import numpy as np
 
 from pg_jax.types import Collector, Params
 from pg_jax.verification.problems.reading import Subject
@@ -12,6 +15,8 @@ from pg_jax.verification.problems.world import Use, World
 # The probability ratio that a distant acting policy must reach, so that any usual clip bites.
 FAR_RATIO = 50
 _FRESH = 2
+# The most steps that a run is followed for, to find a segment in which episodes end.
+_LATEST = 2000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,16 +76,18 @@ class OwnProblem:
     def fresh(self) -> Iterator[World]:
         for seed in range(_FRESH):
             subject = self._subject._replace(params=self._subject.nearby(2 + seed, 0.5))
-            yield from (world.resized(self._sizes[0]) for world in self._worlds_at(subject, is_extra=True))
+            yield from (
+                world.resized(self._sizes[0]) for world in self._worlds_at(subject, self._question.is_aside)
+            )
 
     def _worlds_at(self, subject: Subject, is_extra: bool) -> Iterator[World]:
         question, collector = self._question, self._collector
 
-        def acted_by(behaviour: Params, is_extra: bool = is_extra) -> World:
+        def acted_by(behaviour: Params, is_extra: bool = is_extra, segments: int = 1) -> World:
             return subject.world(
                 gamma=question.gamma,
                 collector=collector.resized(self._sizes[0], collector.num_steps),
-                warmup=collector.num_steps if collector.resets else 0,
+                warmup=segments * (collector.num_steps or 0) if collector.resets else 0,
                 use=question.use,
                 behaviour=behaviour,
                 own_critic=question.own_critic,
@@ -88,7 +95,9 @@ class OwnProblem:
             )
 
         if False in question.acting:
-            yield acted_by(None)
+            yield (usual := acted_by(None))
+            if question.use.in_recipe and collector.resets:
+                yield from (acted_by(None, segments=number) for number in _segments_with_endings(usual))
         if True in question.acting and self._behaviour is not None:
             yield acted_by(self._behaviour)
         elif True in question.acting:
@@ -97,6 +106,19 @@ class OwnProblem:
                 distant = (acted_by(subject.nearby(1, 1.5**power), True) for power in range(12))
                 far = next((world for world in distant if world.ratio_range[1] >= FAR_RATIO), None)
                 yield from [far] if far else []
+
+
+def _segments_with_endings(world: World) -> list[int]:
+    """Those after a run's second where its first episode is likeliest to terminate, and is truncated."""
+    horizon, times = world.mdp.horizon, []
+    if isinstance(world, TableWorld):
+        running = list(itertools.islice(world.chain.visits_by_time(1.0), _LATEST))
+        ending = world.chain.matrix @ (1.0 * world.mdp.terminal)
+        times.append(int(np.argmax([visits @ ending for visits in running] or [0])))
+        horizon = horizon if len(running) == horizon else None
+    if horizon is not None and horizon <= _LATEST and "exact" in world.critics:
+        times.append(horizon - 1)
+    return sorted({time // world.rows for time in times} - {0, 1})
 
 
 def _is_same(one: World, other: World) -> bool:

@@ -117,6 +117,11 @@ class TableWorld(World):
     def meets_limit(self) -> bool:
         return self.length >= min(self._limit, MOST_STEPS) and self._limit < math.inf
 
+    @property
+    def meets_reset(self) -> bool:
+        """Whether a column can hold the end of one episode and the start of the next."""
+        return self.collector.resets and any(0 in law.times for law in self._acting_laws[1:])
+
     @functools.cached_property
     def cuts_episodes(self) -> bool:  # type: ignore[override]
         later = itertools.islice(self.chain.visits_by_time(1.0), self.collector.num_steps, None)

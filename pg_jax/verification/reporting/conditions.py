@@ -54,7 +54,7 @@ def conditions_of(cases: list[Case], fresh_cases: Callable[[Condition], list[Cas
         for parts in untried:
             found = fresh_cases(_all_of(parts, known))
             failed = [case for case in found if case.verdict == "biased"]
-            held[parts] = bool(found) and not failed
+            held[parts] = not failed and any(case.verdict == "unbiased" for case in found)
             counterexamples += failed
     return [
         " and ".join(parts)

@@ -19,6 +19,7 @@ TIME_LIMIT = "time limit taken for an ending"
 SEES_ACTION = "baseline that sees the action"
 DIVIDED_AGAIN = "divided by the batch size again"
 OVER_ROWS, OVER_ROWS_AND_COLUMNS = "a stray factor 1/T", "a stray factor 1/T, and 1/B again"
+SCALES = {OWN_SAMPLE, DIVIDED_AGAIN, OVER_ROWS, OVER_ROWS_AND_COLUMNS}
 
 ADVICE = {
     MISSING_DISCOUNT: "Multiply the weights by batch.step_weight, and set discount_steps=True in a recipe.",
@@ -81,6 +82,11 @@ def _rows(case: Case) -> int:
     return case.world.listed_rows if can_list(case.world) else case.world.rows
 
 
+def _over_rows_and_columns(case: Case, expected: Expectations) -> np.ndarray:
+    # With one row, it is only the mistake of dividing by B.
+    return expected.sound / (_rows(case) * case.batch_size if _rows(case) > 1 else 1)
+
+
 def _without_tail(case: Case, expected: Expectations) -> Any:
     # On segments it would also match one that has no tail at a cut, which is another mistake.
     return expected.sound if case.world.collector.resets else case.world.reference_mean("zero", "terminal")
@@ -102,7 +108,7 @@ _MISTAKES = (
     Mistake(TIME_LIMIT, _without_tail),
     Mistake(DIVIDED_AGAIN, lambda case, e: e.sound / case.batch_size),
     Mistake(OVER_ROWS, lambda case, e: e.sound / _rows(case)),
-    Mistake(OVER_ROWS_AND_COLUMNS, lambda case, e: e.sound / (_rows(case) * case.batch_size)),
+    Mistake(OVER_ROWS_AND_COLUMNS, _over_rows_and_columns),
     Mistake("a sum over episodes, not a mean", lambda case, e: e.sound * case.batch_size),
     Mistake("wrong sign", lambda _, e: -e.sound),
     *(Mistake(SEES_ACTION, lambda _, e, i=i: e.sound - e.action_baselines[:, i], False) for i in range(4)),  # type: ignore[misc]
@@ -123,8 +129,7 @@ def mistakes_in(cases: list[Case]) -> list[str]:
     ]
     if not names and _matches_some_action_baseline(everywhere):
         names = [SEES_ACTION]
-    # At B = 2 these two have the same mean, and the first is far more common.
-    return [name for name in dict.fromkeys(names) if name != DIVIDED_AGAIN or OWN_SAMPLE not in names]
+    return list(dict.fromkeys(names))
 
 
 def _can_predict(case: Case) -> bool:
