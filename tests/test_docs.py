@@ -20,6 +20,7 @@ def code_of(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
@@ -28,6 +29,7 @@ def test_the_python_blocks_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_the_notebooks_run_and_draw(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     # Over local sockets, so that the kernel opens no port.

@@ -26,7 +26,19 @@ def folder(tmp_path_factory):
 
 def comparison(exact=True):
     rows = [
-        Row(name, "sampling", bias if exact else None, None, 1 + bias, (1, 2 + bias), None, None, 1e-6, 10)
+        Row(
+            name,
+            "sampling",
+            bias if exact else None,
+            None,
+            1 + bias,
+            (1, 2 + bias),
+            None,
+            None,
+            1e-6,
+            10,
+            "formula",
+        )
         for name, bias in HOSTILE.items()
     ]
     rows.append(Row("broken", "sampling", np.inf, None, np.inf, None, np.inf, None, 1e-6, 10))

@@ -201,6 +201,7 @@ def test_compare_does_the_main_job_and_can_be_run_again(pg_jax):
     assert pg_jax(line)[0] == 0 and list(Path("runs").iterdir()) == [folder]
 
 
+@pytest.mark.slow
 def test_compare_says_so_where_there_is_no_exact_gradient(pg_jax):
     settings = "--set hidden=none env.max_steps_in_episode=64"
     status, out, _ = pg_jax(

@@ -98,6 +98,7 @@ def test_a_folder_names_the_part_that_has_changed_whatever_is_vouched(folder, mo
         train(module, out=out, probes=module.probes, same_code=True)
 
 
+@pytest.mark.slow
 def test_training_after_edits_is_that_of_code_written_so(folder):
     edits = "DECAY, TEMPERATURE, PULL, OFFSET, WEIGHT, env.shift = 0.9, 2.0, 3.0, 1.0, 4.0, 0.5"
     module, written = defined(), defined(SOURCE + edits)

@@ -88,6 +88,7 @@ def test_segments_are_probed_as_segments_and_lag_as_lag():
     np.testing.assert_allclose(bias, [1 - 0.5 / chance, 0], atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_chunks_runs_are_probed_together_as_each_would_be_alone():
     probe = pg.Probe(["reward_to_go", "td"], episodes=64)
     algorithm = pg.a2c(policy=pg.TablePolicy(3), hidden=(), normalize_rewards=True)

@@ -16,6 +16,8 @@ from pg_jax.storage import folder
 from tests.runs import host
 from tests.runs.toys import ENV, sweep, walk
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 ON_THE_CPU = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()} | {"JAX_PLATFORMS": "cpu"}
 

@@ -101,6 +101,7 @@ def test_branches_and_while_loops_are_reached():
 
 
 @pytest.mark.parametrize("name", ["Asterix-MinAtar", "FrozenLake-misc"])
+@pytest.mark.slow
 def test_a_rollout_of_whole_numbers_is_the_same_to_the_bit(name):
     env = pg.make_env(name)
 

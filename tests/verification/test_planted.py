@@ -8,6 +8,8 @@ import pg_jax as pg
 from pg_jax.batch import next_row
 from pg_jax.estimators import gae, leave_one_out, reward_to_go
 
+pytestmark = pytest.mark.slow
+
 MISSING_DISCOUNT, OWN_SAMPLE = "missing gamma^t", "own sample in the baseline"
 TIME_LIMIT, SEES_ACTION = "time limit taken for an ending", "baseline that sees the action"
 

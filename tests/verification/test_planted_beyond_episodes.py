@@ -186,6 +186,7 @@ def test_a_bug_of_large_batches_is_found_there_alone(name):
 
 
 @pytest.mark.parametrize("name", FAR_OFF_POLICY)
+@pytest.mark.slow
 def test_a_bug_of_large_ratios_is_found_off_policy_alone(name):
     report = pg.verify(FAR_OFF_POLICY[name], off_policy=True, batch_size=2)
     assert {case.off_policy for case in report.cases if case.verdict == "biased"} == {True}
@@ -260,6 +261,7 @@ SOUND = {
 
 
 @pytest.mark.parametrize("name", SOUND)
+@pytest.mark.slow
 def test_a_sound_oddity_is_not_accused(name):
     estimator, keywords = SOUND[name]
     report = pg.verify(estimator, **keywords)

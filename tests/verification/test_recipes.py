@@ -60,6 +60,7 @@ def test_the_mean_is_that_of_real_first_updates(name, tmp_path):
     assert abs(squares.mean() - report.variance) < 5 * squares.std() / np.sqrt(runs)
 
 
+@pytest.mark.slow
 def test_every_row_given_the_first_rows_return_is_biased_at_the_real_shape():
     def first_row(b):
         return pg.estimators.leave_one_out(b)[:1] + 0 * b.reward
@@ -99,6 +100,7 @@ def test_lag_brings_a_stale_policy_that_no_ratio_within_a_segment_corrects():
     np.testing.assert_allclose(report.mean, report.gradient, atol=1e-14)  # nothing is stale at first
 
 
+@pytest.mark.slow
 def test_each_habit_of_a_recipe_is_named():
     report = pg.verify(pg.ppo(num_envs=2, num_steps=4, entropy_bonus=0.01))
     assert report.verdict == "biased"
@@ -121,6 +123,7 @@ def test_no_critic_makes_up_for_choices_after_a_cut():
     assert "Cutting episodes at num_steps=6, alone: biased" in report.notes[0]
 
 
+@pytest.mark.slow
 def test_with_no_true_values_a_recipe_on_segments_is_never_cleared():
     env = pg.make_env("CartPole-v1", {"max_steps_in_episode": 20})
     recipe = pg.a2c("reward_to_go", discount_steps=True, num_envs=2, num_steps=4)

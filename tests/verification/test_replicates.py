@@ -105,6 +105,7 @@ def test_off_policy_episodes_are_sampled_from_the_other_policy():
     assert pg.verify("reward_to_go", MDP, **keywords).smallest_failing_case.off_policy
 
 
+@pytest.mark.slow
 def test_lqg_has_an_exact_gradient_and_an_exact_critic():
     report = pg.verify("td", pg.LQG(horizon=4), critic="exact", time_limit="bootstrap")
     assert (report.verdict, report.method) == ("unbiased", "sampling")

@@ -148,6 +148,7 @@ def test_a_td_error_from_the_next_row_prefers_the_worse_action():
     assert report.gradient[0, 1] > 0 > report.mean[0, 1]
 
 
+@pytest.mark.slow
 def test_segments_are_sampled_where_they_are_too_many_or_not_finite():
     mdp, params, _ = problem(1, horizon=6)
     keywords = {"num_steps": 16, "gamma": 0.8, "critic": "wrong"}
