@@ -60,7 +60,7 @@ class _Hasher:
             return atom.aval.str_short() + _array(atom.val) if isinstance(atom, Literal) else names[atom]
 
         effects = ""
-        for equation in jaxpr.eqns:
+        for equation in _live(jaxpr):
             made = _hash(self._operation(equation), *map(name, equation.invars))
             if equation.effects:
                 made = effects = _hash(made, effects)
@@ -88,6 +88,16 @@ class _Hasher:
         # What a function among the parameters does is seen in `_with_rule`.
         is_function = callable(value) or hasattr(value, "call_wrapped")
         return "" if is_function and not isinstance(value, type) else _ADDRESS.sub("", repr(value))
+
+
+def _live(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """The equations that a result or an effect needs. A network's `init` also runs it, for nothing."""
+    needed, live = {atom for atom in jaxpr.outvars if isinstance(atom, Var)}, []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or not needed.isdisjoint(equation.outvars):
+            needed.update(atom for atom in equation.invars if isinstance(atom, Var))
+            live.append(equation)
+    return live[::-1]
 
 
 def _array(value: Any) -> str:

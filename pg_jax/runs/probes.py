@@ -35,7 +35,7 @@ from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import StatePolicy
 from pg_jax.exact.tabulation.tabulate import tabulate
 from pg_jax.fingerprints import is_built_in
-from pg_jax.storage.identity import describe
+from pg_jax.storage.identity import describe, digest
 from pg_jax.storage.parts import batch_of, estimator_code
 from pg_jax.surrogate import batch_gradient, fields_read
 from pg_jax.types import Policy
@@ -92,6 +92,16 @@ class Probe:
         self.episodes = checks.count("episodes", episodes, 2 * (self.batch_size or 1))
         self._objectives: dict[Any, Objective | None] = {}
         self._tabulating = threading.Lock()
+
+    def __eq__(self, other: object) -> bool:
+        """Equal probes share a compiled program, so one that is made anew for each call compiles nothing."""
+        return isinstance(other, Probe) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[Any, ...]:
+        return jax.tree.structure(list(self.estimators.values())), tuple(self.labels), digest(self.describe())
 
     def describe(self) -> Any:
         """What makes this probe the same as another, as JSON."""

@@ -107,11 +107,14 @@ def _critic(algorithm: PolicyGradient, env: Env, state: State, batch: Batch) -> 
     critic, network = algorithm.critic, algorithm.critic_network(env, state.agent.params)
     if network is None:
         return None
-    target = getattr(_estimator(algorithm, env, state, batch), "value_target", None)
     first = functools.partial(jax.tree.map, lambda x: x[0, 0])
-    obs, action, target = first((batch.obs, batch.action, critic.target(batch) if target is None else target))
-    output = network.apply(state.memory.critic.params, obs)
-    return network.init(_key(), obs), output, critic.loss(output, action, target)
+    obs = first(batch.obs)
+    traced = network.init(_key(), obs), network.apply(state.memory.critic.params, obs)
+    if is_built_in((critic.target, critic.loss)):
+        return traced
+    target = getattr(_estimator(algorithm, env, state, batch), "value_target", None)
+    action, target = first((batch.action, critic.target(batch) if target is None else target))
+    return traced, critic.loss(traced[1], action, target)
 
 
 def _optimizer(algorithm: Any, env: Env, state: State, other: State) -> Any:
@@ -125,10 +128,14 @@ def _optimizer(algorithm: Any, env: Env, state: State, other: State) -> Any:
     results = []
     for optimizer, params, opt_state, gradient in learners:
         # Constants among a network's variables may be integers, and reach an optimiser as floats.
-        params, gradient = jax.tree.map(lambda x: 1.0 * x, (params, gradient))
-        fresh = optimizer.init(params)
-        results += [fresh, optimizer.descend(fresh._replace(opt_state=opt_state), gradient)]
+        params, gradient = jax.tree.map(_as_float, (params, gradient))
+        rule = optimizer.transformation
+        results += [rule.init(params), rule.update(gradient, opt_state, params)]
     return results
+
+
+def _as_float(leaf: Array) -> Array:
+    return leaf if jnp.issubdtype(leaf.dtype, jnp.inexact) else 1.0 * leaf
 
 
 def _algorithm(algorithm: Algorithm, env: Env, state: State) -> Any:

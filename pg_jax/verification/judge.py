@@ -161,8 +161,9 @@ class Judge:
         if len(set(by_mean) & SCALES) > 1:
             # At this B and T they give the same mean. One more column tells them apart.
             case = next(case for case in cases if case.verdict == "biased")
+            settings = [(critic, case.time_limit) for critic in dict.fromkeys([case.critic, "exact"])]
             with contextlib.suppress(Refusal):
-                larger = self.cases(case.world.resized(case.batch_size + 1), [(case.critic, case.time_limit)])
+                larger = self.cases(case.world.resized(case.batch_size + 1), settings)
                 by_mean = mistakes_in(cases + larger)
         return by_mean + at_edges
 

@@ -41,7 +41,7 @@ def comparison(exact=True):
         )
         for name, bias in HOSTILE.items()
     ]
-    rows.append(Row("broken", "sampling", np.inf, None, np.inf, None, np.inf, None, 1e-6, 10))
+    rows.append(Row("broken", "sampling", np.inf, None, np.inf, None, np.inf, None, 1e-6, 10, "sampling"))
     return Comparison("<i>env</i>", 0.9, 8, "zero", "terminal", 1.0 if exact else None, tuple(rows))
 
 

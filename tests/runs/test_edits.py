@@ -75,7 +75,7 @@ def folder(tmp_path_factory):
 
 def test_the_same_call_again_compiles_nothing(folder, compiles):
     module, _, curves = folder
-    assert_same_bits(train(module, probes=module.probes), curves)
+    assert_same_bits(train(module, probes=pg.Probe([module.probed], episodes=4)), curves)
     assert compiles == []
 
 
