@@ -38,6 +38,7 @@ def traced(algorithm, env):
 
 
 @pytest.mark.parametrize("estimator", ["baseline", "trajectory_control", "dice"])
+@pytest.mark.slow
 def test_reinforce_with_sgd_moves_along_the_exact_gradient(estimator):
     episodes, settings = 200_000, {"gamma": 0.7, "policy": TABLE, "hidden": ()}
     algorithm = pg.reinforce(estimator, optimizer=optax.sgd(1.0), num_envs=episodes // 100, **settings)

@@ -66,6 +66,7 @@ def test_it_learns_the_known_values_and_actions_in_one_trace(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.slow
 def test_every_float_setting_works_under_vmap_and_matters(name):
     base = small(name, max_grad_norm=0.05, **({"lag": 1} if name == "impala" else {}))
     floats = {key: value for key, value in base.settings().items() if isinstance(value, float)}

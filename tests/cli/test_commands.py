@@ -187,6 +187,7 @@ def test_sweep_then_report(pg_jax):
     assert Path("here/report.html").exists() and len(Path("all.csv").read_text().splitlines()) == 81
 
 
+@pytest.mark.slow
 def test_compare_does_the_main_job_and_can_be_run_again(pg_jax):
     line = "compare mine.py:sound mine.py:sound(scale=2) --env mine.py:bandit --seeds 4 --steps 2000"
     line += " --set hidden=none learning_rate=0.05"

@@ -13,6 +13,8 @@ from pg_jax._util.precision import float64
 from pg_jax._util.trees import flatten
 from pg_jax.estimators import CATALOGUE, dice_objective
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -76,7 +78,6 @@ def test_the_setting_that_waives_the_exact_critic(name):
         )
 
 
-@pytest.mark.slow
 def test_needs_q_is_declared_by_those_that_read_q():
     mdp = pg.exact.random_mdp(num_states=2, num_actions=2, horizon=2)
     for name, estimator in CATALOGUE.items():

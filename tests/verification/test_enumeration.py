@@ -149,6 +149,7 @@ class ControlVariate(nn.Module):
 
 
 @pytest.mark.parametrize(("added_back", "verdict"), [(1.0, "unbiased"), (0.0, "biased")])
+@pytest.mark.slow
 def test_a_learned_control_variate_is_checked_away_from_its_start(added_back, verdict):
     def estimator(batch):
         trust = batch.step_weight * batch.critic["trust"]

@@ -178,6 +178,7 @@ def test_a_bug_of_segments_is_found_there_alone_and_named(name):
 
 
 @pytest.mark.parametrize("name", IN_LARGE_BATCHES)
+@pytest.mark.slow
 def test_a_bug_of_large_batches_is_found_there_alone(name):
     estimator, least = IN_LARGE_BATCHES[name]
     report = pg.verify(estimator, critic="zero")

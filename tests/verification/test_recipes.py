@@ -33,6 +33,7 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.slow
 def test_the_mean_is_that_of_real_first_updates(name, tmp_path):
     recipe, runs = RECIPES[name], 20_000
     report = pg.verify(recipe, MDP)
@@ -81,6 +82,7 @@ def test_cut_episodes_are_held_against_the_true_gradient():
     np.testing.assert_allclose([report.mean[0], report.gradient[0]], [[0.25, -0.25], [-1, 1]], atol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_battery_meets_a_recipe_in_its_own_shape():
     def forgets_late_rows(b):
         return reward_to_go(b) * (jnp.arange(len(b.reward)) < 12)[:, None]
@@ -146,6 +148,7 @@ def test_segment_algorithms_refuse_an_estimator_of_whole_episodes(recipe):
     assert pg.reinforce(marked).estimator.name == "reward_to_go"
 
 
+@pytest.mark.slow
 def test_a_recipe_too_large_to_list_is_checked_at_the_nearest_size_and_says_so():
     report = pg.verify(pg.reinforce(num_envs=100_000), critic="zero", budget=0)
     assert report and f"num_envs={max(case.batch_size for case in report.cases)}," in report.skipped[0]

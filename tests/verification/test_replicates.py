@@ -91,6 +91,7 @@ def test_a_bias_where_the_estimate_never_varies_is_seen():
     assert pg.verify(drifts, MDP, critic="zero", **SAMPLED).verdict == "biased"
 
 
+@pytest.mark.slow
 def test_thousands_of_parameters_and_no_time_limit():
     arguments = MDP.replace(horizon=None), pg.SoftmaxPolicy(2)
     keywords = {"gamma": 0.5, "critic": "zero", "episodes": 4000, "batch_size": 2}
@@ -118,6 +119,7 @@ def test_a_finite_gymnax_environment_is_tabulated():
     assert (report.verdict, report.method) == ("unbiased", "recursion")
 
 
+@pytest.mark.slow
 def test_with_no_exact_gradient_the_test_is_paired():
     env = pg.make_env("CartPole-v1", {"max_steps_in_episode": 20})
     report = pg.verify("baseline", env, episodes=20_000)
