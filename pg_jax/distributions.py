@@ -4,9 +4,12 @@ Sampling is split into `noise` and `from_noise`, so that a rollout draws all its
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jax.scipy.special import log_ndtr
@@ -55,6 +58,13 @@ class Distribution(struct.PyTreeNode):
         """What the environment gets for a stored action."""
         return action
 
+    def masked(self, mask: Array) -> "Distribution":
+        """Of one observation: given that the action is one that `mask` allows. Continuous ones have no mask.
+
+        A mask that allows nothing, as at a dead end, rules nothing out.
+        """
+        return self
+
 
 class Categorical(Distribution):
     """Softmax over `logits` [..., A]; actions are integers [...]. A logit of -inf masks its action."""
@@ -93,9 +103,161 @@ class Categorical(Distribution):
         assert isinstance(other, Categorical)
         return self._expect(self.log_probs - other.log_probs)
 
+    def masked(self, mask: Array) -> "Categorical":
+        if jnp.size(mask) != self.logits.size:
+            raise InputError(
+                f"The observation's action_mask has shape {jnp.shape(mask)}, but needs one entry "
+                f"for each of the policy's logits, {self.logits.shape}."
+            )
+        return self.replace(logits=_allowed(self.logits, jnp.reshape(mask, self.logits.shape)))
+
     def _expect(self, values: Array) -> Array:
         # Masked actions would give 0 * inf.
         return jnp.sum(self.probs * jnp.where(self.logits == -jnp.inf, 0, values), axis=-1)
+
+
+class _Choices(Distribution):
+    """Several choices at once, which a `Categorical` of some layout makes. Actions are integers [..., D]."""
+
+    logits: Array
+    sizes: tuple[int, ...] = struct.field(pytree_node=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sizes", tuple(int(size) for size in self.sizes))
+
+    def _is_joint(self, mask: Array) -> bool:
+        """Whether `mask` has an entry for each combination, and not one for each choice of each dimension."""
+        is_joint = jnp.shape(mask) == self.sizes
+        if is_joint and self.sizes == (2, 2):
+            raise InputError(
+                "An action_mask [2, 2] for two choices between two may mean each choice, or each pair. For "
+                "the first make it flat, [4]; for the second make the actions Discrete(4)."
+            )
+        return is_joint
+
+    def _by_dimension(self, mask: Array) -> Array:
+        """A mask [sum(sizes)] or [D, max(sizes)] as the latter."""
+        rows, total = (len(self.sizes), max(self.sizes)), sum(self.sizes)
+        if jnp.shape(mask) == rows:
+            return (mask > 0) & self._is_choice
+        if jnp.size(mask) != total:
+            raise InputError(
+                f"The observation's action_mask has shape {jnp.shape(mask)}. For sizes {self.sizes} "
+                f"it needs ({total},) or {rows} to mask each by itself, or {self.sizes} to mask combinations."
+            )
+        return self._padded(jnp.ravel(mask) > 0, False)
+
+    @property
+    def _is_choice(self) -> np.ndarray:
+        return np.arange(max(self.sizes)) < np.array(self.sizes)[:, None]
+
+    def _padded(self, flat: Array, fill: Any) -> Array:
+        """[..., sum(sizes)] as [..., D, max(sizes)]."""
+        if self._is_choice.all():
+            return flat.reshape(*flat.shape[:-1], *self._is_choice.shape)
+        places = np.cumsum(self._is_choice).reshape(self._is_choice.shape) - 1
+        return jnp.where(self._is_choice, flat[..., places], fill)
+
+    def _combined(self, rows: Array, combine: Callable[[Array, Array], Array]) -> Array:
+        """From one for each choice [..., D, max(sizes)] to one for each combination [..., prod(sizes)]."""
+        total = rows[..., 0, : self.sizes[0]]
+        for index, size in enumerate(self.sizes[1:], 1):
+            total = combine(total[..., None], rows[..., index, None, :size]).reshape(*total.shape[:-1], -1)
+        return total
+
+
+class MultiCategorical(_Choices):
+    """D independent softmaxes. `logits` [..., sum(sizes)] holds those of one choice after another."""
+
+    @property
+    def num_logits(self) -> int:
+        return sum(self.sizes)
+
+    def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return jax.random.gumbel(key, shape + self.logits.shape, self.logits.dtype)
+
+    def from_noise(self, noise: Array) -> Array:
+        return self.replace(logits=self.logits + noise).mode()
+
+    def mode(self) -> Array:
+        return self._rows.mode()
+
+    def certain(self) -> "MultiCategorical":
+        return self._of_rows(self._rows.certain().logits)
+
+    def log_prob(self, action: Array) -> Array:
+        return self._rows.log_prob(action).sum(-1)
+
+    def entropy(self) -> Array:
+        return self._rows.entropy().sum(-1)
+
+    def kl(self, other: Distribution) -> Array:
+        assert isinstance(other, MultiCategorical)
+        return self._rows.kl(other._rows).sum(-1)
+
+    def masked(self, mask: Array) -> "MultiCategorical | JointCategorical":
+        """A mask of combinations, of shape `sizes`, makes the choices depend on each other."""
+        if self._is_joint(mask):
+            return JointCategorical(self._combined(self._rows.logits, jnp.add), self.sizes).masked(mask)
+        return self._of_rows(_allowed(self._rows.logits, self._by_dimension(mask)))
+
+    @property
+    def _rows(self) -> Categorical:
+        if self.logits.shape[-1:] != (self.num_logits,):
+            raise InputError(
+                f"A MultiCategorical of sizes {self.sizes} needs logits [..., {self.num_logits}], not "
+                f"{self.logits.shape}."
+            )
+        return Categorical(self._padded(self.logits, -jnp.inf))
+
+    def _of_rows(self, rows: Array) -> "MultiCategorical":
+        flat = rows.reshape(*rows.shape[:-2], -1)
+        return self.replace(
+            logits=flat if self._is_choice.all() else flat[..., np.flatnonzero(self._is_choice)]
+        )
+
+
+class JointCategorical(_Choices):
+    """One softmax over all combinations of D choices. `logits` [..., prod(sizes)] are in row-major order."""
+
+    @property
+    def num_logits(self) -> int:
+        return math.prod(self.sizes)
+
+    def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return self._flat.noise(key, shape)
+
+    def from_noise(self, noise: Array) -> Array:
+        return self._unravelled(self._flat.from_noise(noise))
+
+    def mode(self) -> Array:
+        return self._unravelled(self._flat.mode())
+
+    def certain(self) -> "JointCategorical":
+        return self.replace(logits=self._flat.certain().logits)
+
+    def log_prob(self, action: Array) -> Array:
+        return self._flat.log_prob(jnp.ravel_multi_index(jnp.unstack(action, axis=-1), self.sizes, "clip"))
+
+    def entropy(self) -> Array:
+        return self._flat.entropy()
+
+    def kl(self, other: Distribution) -> Array:
+        assert isinstance(other, JointCategorical)
+        return self._flat.kl(other._flat)
+
+    def masked(self, mask: Array) -> "JointCategorical":
+        if not self._is_joint(mask):
+            rows = self._by_dimension(mask)
+            mask = self._combined(rows | ~rows.any(-1, keepdims=True), jnp.logical_and)
+        return self.replace(logits=self._flat.masked(mask).logits)
+
+    @property
+    def _flat(self) -> Categorical:
+        return Categorical(self.logits)
+
+    def _unravelled(self, index: Array) -> Array:
+        return jnp.stack(jnp.unravel_index(index, self.sizes), -1).astype(jnp.int32)
 
 
 class Gaussian(Distribution):
@@ -197,13 +359,21 @@ def can_squash(low: Array | float, high: Array | float) -> Array:
 
 def require_known_law(distribution: Distribution) -> None:
     """Refuses a distribution that draws its own way: nothing then says that `log_prob` is the law of it."""
-    kind, known = type(distribution), Categorical if isinstance(distribution, Categorical) else Gaussian
+    kind = type(distribution)
+    known = next(
+        (law for law in (Categorical, MultiCategorical, JointCategorical) if issubclass(kind, law)), Gaussian
+    )
     for method in ("noise", "from_noise"):
         if getattr(kind, method) is not getattr(known, method):
             raise InputError(
                 f"{kind.__name__} overrides `{method}`. Training draws its actions that way, but their law "
                 f"is then unknown, so nothing can be verified. Return a pg.{known.__name__} with that law."
             )
+
+
+def _allowed(logits: Array, mask: Array) -> Array:
+    allows = mask > 0
+    return jnp.where(allows | ~jnp.any(allows, axis=-1, keepdims=True), logits, -jnp.inf)
 
 
 def of_action(values: Array, action: Array) -> Array:

@@ -63,9 +63,8 @@ def one_step(env: Env) -> Any:
     """All that is ever asked of an environment, to be traced."""
     reset_key, action_key, step_key = (jax.random.key(seed) for seed in range(3))
     obs, state = env.reset(reset_key)
-    action = jax.random.bits(action_key, () if env.num_actions else (env.action_size,))
-    bounds = None if env.num_actions else env.action_bounds()
-    return obs, state, env.step(step_key, state, action.astype(int if env.num_actions else float)), bounds
+    action, bounds = jax.random.bits(action_key, env.actions.shape), env.bounds
+    return obs, state, env.step(step_key, state, action.astype(int if bounds is None else float)), bounds
 
 
 def with_methods(result: Any) -> Any:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
 import pg_jax as pg
+from pg_jax.distributions import JointCategorical, MultiCategorical
 
 seeded = given(st.integers(0, 2**32 - 1))
 quick = settings(derandomize=True, deadline=None, max_examples=15)
@@ -97,3 +98,64 @@ def test_the_clipped_score_keeps_the_mean_and_lowers_the_variance():
     (clipped, error), (plain, other_error) = moment(pg.ClippedGaussian, 1), moment(pg.Gaussian, 1)
     assert abs(clipped - plain) <= error + other_error
     assert moment(pg.ClippedGaussian, 2)[0] < moment(pg.Gaussian, 2)[0]
+
+
+SIZES = (2, 4, 3)
+COMBINATIONS = np.array(list(np.ndindex(SIZES)))
+
+
+def law_by_listing(logits, allows):
+    """The probability of each combination: the product of softmaxes, given that it is allowed."""
+    parts = [special.softmax(part) for part in np.split(logits, np.cumsum(SIZES)[:-1])]
+    weights = np.array([allows(a) * np.prod([p[i] for p, i in zip(parts, a)]) for a in COMBINATIONS])
+    return weights / weights.sum()
+
+
+ROWS = np.array([[1, 1, 0, 0], [0, 1, 1, 0], [1, 0, 1, 1]])
+JOINT = np.indices(SIZES).sum(axis=0) % 3 == 0
+MASKS = {
+    "flat": (np.array([1, 1, 0, 1, 1, 0, 1, 0, 1]), lambda a: ROWS[[0, 1, 2], a].all()),
+    "rows": (ROWS, lambda a: ROWS[[0, 1, 2], a].all()),
+    "a row allows nothing": (ROWS * [[1], [1], [0]], lambda a: ROWS[[0, 1], a[:2]].all()),
+    "joint": (JOINT, lambda a: JOINT[tuple(a)]),
+    "nothing is allowed": (JOINT & False, lambda a: True),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("joint", [False, True])
+def test_masked_choices_match_a_list_of_all_combinations(mask, joint):
+    mask, allows = MASKS[mask]
+    logits, others = np.random.default_rng(0).normal(size=(2, 9))
+    p, q = law_by_listing(logits, allows), law_by_listing(others, allows)
+
+    def made(logits):
+        if joint:
+            return JointCategorical(logits[COMBINATIONS + [0, 2, 6]].sum(-1), SIZES).masked(mask)
+        return MultiCategorical(logits, list(SIZES)).masked(mask)
+
+    @jax.jit
+    def answers(logits, others):
+        ours = made(logits)
+        drawn = ours.from_noise(ours.noise(jax.random.key(0), (20_000,)))
+        slope = jax.grad(lambda x: made(x).entropy() + made(x).kl(made(others)) + made(x).log_prob(drawn[0]))
+        moments = jnp.exp(ours.log_prob(COMBINATIONS)), ours.entropy(), ours.kl(made(others))
+        return moments, ours.mode(), ours.certain().sample(jax.random.key(1)), drawn, slope(logits)
+
+    moments, mode, certain, drawn, slope = answers(logits, others)
+    for ours, theirs in zip(moments, (p, stats.entropy(p), stats.entropy(p, q))):
+        np.testing.assert_allclose(ours, theirs, **EXACT)
+    np.testing.assert_array_equal([mode, certain], [COMBINATIONS[p.argmax()]] * 2)
+    counts = np.bincount(np.ravel_multi_index(np.asarray(drawn).T, SIZES), minlength=len(p))
+    assert not counts[p == 0].any()
+    assert stats.chisquare(counts[p > 0], 20_000 * p[p > 0]).pvalue > 1e-3
+    assert np.isfinite(slope).all()
+
+
+def test_a_mask_or_logits_that_do_not_fit_the_choices_are_refused():
+    with pytest.raises(pg.InputError, match=r"needs \(9,\) or \(3, 4\) .* or \(2, 4, 3\)"):
+        MultiCategorical(jnp.zeros(9), SIZES).masked(jnp.ones(8))
+    with pytest.raises(pg.InputError, match="each choice, or each pair"):
+        MultiCategorical(jnp.zeros(4), (2, 2)).masked(jnp.ones((2, 2)))
+    with pytest.raises(pg.InputError, match=r"needs logits \[..., 9\]"):
+        MultiCategorical(jnp.zeros((3, 4)), SIZES).mode()

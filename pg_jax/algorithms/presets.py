@@ -72,4 +72,4 @@ def _by_kind(env: Env) -> Settings:
     # Images, grids and one-hot states are small and sparse as they are; standardising blows up rare cells.
     is_measured = not env.traits.classes and env.name != "TabularMDP" and all(leaf.ndim <= 1 for leaf in obs)
     settings: Settings = {"anneal": True, "normalize_obs": is_measured, "normalize_rewards": True}
-    return settings if env.num_actions else settings | {"activation": "relu"}
+    return settings | {"activation": "relu"} if env.actions.is_bounded else settings

@@ -17,14 +17,12 @@ from pg_jax._util.checks import InputError
 from pg_jax._util.trees import flatten_steps, put, take, where
 from pg_jax._xla.cpu_forms import OUTCOME
 from pg_jax.collect.packing import most
-from pg_jax.distributions import Categorical, Distribution, Gaussian
+from pg_jax.collect.restarts import restarts_for
 from pg_jax.envs import Env, Outcome
 from pg_jax.types import Actor
 
 # Whole episodes check whether all have ended once in this many steps.
 _STRIDE = 16
-# Start states up to this size are drawn ahead for every step; larger ones would fill the cache.
-_SMALL_START_BYTES = 256
 
 
 class Position(NamedTuple):
@@ -103,18 +101,15 @@ def segments(
     num_envs = len(position.time)
     gap = min(env.traits.truncation_gap, num_steps)
     draw_key, reset_key = jax.random.split(key)
-    reset_keys = jax.random.split(reset_key, (num_steps, num_envs))
-    start_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(position)) // num_envs
-    ahead = env.traits.plain_step and start_bytes <= _SMALL_START_BYTES
-    resets = jax.vmap(jax.vmap(env.reset))(reset_keys) if ahead else reset_keys
+    restarts = restarts_for(env, position[:2], jax.random.split(reset_key, (num_steps, num_envs)))
 
     def advance(carry: tuple[Position, Any], inputs: Any) -> tuple[tuple[Position, Any], Steps]:
         position, cut_obs = carry
         window, draws, reset = inputs
         row, outcome = _step(act, env, position, draws)
-        restart = outcome.restart or (reset if ahead else jax.vmap(env.reset)(reset))
-        ended = row.terminated | row.truncated
-        position = where(ended, Position(*restart, *map(jnp.zeros_like, position[2:])), _moved(row, outcome))
+        ended, counts = row.terminated | row.truncated, _moved(row, outcome)[2:]
+        counts = where(ended, jax.tree.map(jnp.zeros_like, counts), counts)
+        position = Position(*restarts.follow(outcome, ended, reset), *counts)
         if gap == num_steps:
             cut_obs = where(row.truncated[None], jax.tree.map(lambda x: x[None], outcome.obs), cut_obs)
         else:
@@ -123,7 +118,7 @@ def segments(
 
     windows = jnp.arange(num_steps) // gap
     cut_obs = _repeat(position.obs, -(-num_steps // gap))
-    inputs = (windows, _draw(act, env, position, draw_key, num_steps), resets)
+    inputs = (windows, _draw(act, env, position, draw_key, num_steps), restarts.draws)
     (position, cut_obs), steps = jax.lax.scan(advance, (position, cut_obs), inputs)
     last_obs = jax.tree.map(lambda cut, last: jnp.concatenate([cut, last[None]]), cut_obs, position.obs)
     return position, Trajectory(steps, last_obs, gap, pack=False)
@@ -212,24 +207,9 @@ def _moved(row: Steps, outcome: Outcome) -> Position:
 def _draw(act: Actor, env: Env, position: Position, key: Array, num_steps: int) -> tuple[Array, Array]:
     """Action noise and step keys, [num_steps, B, ...]."""
     shapes = jax.eval_shape(jax.vmap(act), position.obs)
-    _check_fit(shapes, env)
+    env.require_fit(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), shapes))
     noise_key, step_key = jax.random.split(key)
     return shapes.noise(noise_key, (num_steps,)), jax.random.split(step_key, (num_steps, len(position.time)))
-
-
-def _check_fit(shapes: Distribution, env: Env) -> None:
-    if env.num_actions is None:
-        wanted, fits = f"a Gaussian with a mean of shape ({env.action_size},)", isinstance(shapes, Gaussian)
-    else:
-        wanted, fits = (
-            f"a Categorical with logits of shape ({env.num_actions},)",
-            isinstance(shapes, Categorical),
-        )
-    shape = jax.tree.leaves(shapes)[0].shape[1:]
-    if not fits or shape != (env.num_actions or env.action_size,):
-        raise InputError(
-            f"{env.name} needs {wanted}, but the policy gives a {type(shapes).__name__} of {shape}."
-        )
 
 
 def _repeat(tree: Any, times: int) -> Any:

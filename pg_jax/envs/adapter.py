@@ -12,8 +12,10 @@ from flax import struct
 from jax import Array
 
 from pg_jax._util.checks import InputError
+from pg_jax.distributions import Distribution
+from pg_jax.envs.actions import Actions, Bounds, Continuous
 from pg_jax.envs.protocol import FINAL, StepResult
-from pg_jax.envs.spaces import Actions, encoded
+from pg_jax.envs.spaces import encoded
 from pg_jax.envs.unending import last_observation
 
 
@@ -88,44 +90,50 @@ class Env(struct.PyTreeNode):
         return self.traits.horizon
 
     @property
+    def actions(self) -> Actions:
+        return self.traits.actions
+
+    @property
     def num_actions(self) -> int | None:
-        return self.traits.actions.number
+        return self.actions.number
 
     @property
     def action_size(self) -> int:
         """D, for continuous actions [D]."""
-        return math.prod(self.traits.actions.shape)
+        return math.prod(self.actions.shape)
+
+    @property
+    def bounds(self) -> Bounds:
+        """`action_bounds()`, or None for actions that have none."""
+        return self.action_bounds() if self.actions.is_bounded else None
 
     def action_bounds(self) -> tuple[Array, Array]:
         """The least and greatest continuous action, each [D]."""
-        space = self.env.action_space(self.params)
-        low, high = (
-            jnp.broadcast_to(jnp.float32(x), self.traits.actions.shape).ravel()
-            for x in (space.low, space.high)
-        )
+        assert isinstance(self.actions, Continuous)
+        space, shape = self.env.action_space(self.params), self.actions.native_shape
+        low, high = (jnp.broadcast_to(jnp.float32(x), shape).ravel() for x in (space.low, space.high))
         return low, high
 
     @property
     def action_type(self) -> tuple[tuple[int, ...], Any]:
         """The shape and type of a policy's action."""
-        return ((), jnp.int32) if self.num_actions else ((self.action_size,), jnp.float32)
+        return self.actions.shape, self.actions.dtype
 
     def with_traits(self, **changes: Any) -> "Env":
         return self.replace(traits=dataclasses.replace(self.traits, **changes))
 
     def native_action(self, action: Array) -> Array:
         """An action as the environment takes it. gymnax checks no bounds, so they are applied here."""
-        number, shape, dtype = self.traits.actions
-        if number is not None:
-            return action.astype(dtype)
-        low, high = self.action_bounds()
-        if not jnp.issubdtype(dtype, jnp.floating):
-            return (
-                jnp.clip(jnp.round(jnp.ravel(action)), jnp.ceil(low), jnp.floor(high))
-                .astype(dtype)
-                .reshape(shape)
+        return self.actions.native(action, self.bounds)
+
+    def require_fit(self, distribution: Distribution) -> None:
+        """Refuses a policy's distribution, for one observation, that is not over these actions."""
+        if not self.actions.fits(distribution):
+            sizes = f" and sizes {distribution.sizes}" if hasattr(distribution, "sizes") else ""
+            raise InputError(
+                f"{self.name} needs {self.actions.wanted}, but the policy gives a "
+                f"{type(distribution).__name__} of {jax.tree.leaves(distribution)[0].shape}{sizes}."
             )
-        return jnp.clip(jnp.ravel(action), low, high).reshape(shape)
 
     def encode(self, obs: Any) -> Any:
         """An observation as networks see it: floats in 32 bits, and one-hot where its space is `Discrete`."""

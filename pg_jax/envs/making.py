@@ -13,10 +13,11 @@ from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float32
 from pg_jax.envs import protocol
+from pg_jax.envs.actions import read_actions
 from pg_jax.envs.adapter import Env, Traits
 from pg_jax.envs.checking import checked
 from pg_jax.envs.protocol import Environment
-from pg_jax.envs.spaces import read_actions, read_classes
+from pg_jax.envs.spaces import read_classes
 
 _NO_LIMIT = np.iinfo(np.int32).max
 _LIMIT_IS_END = ("DiscountingChain-bsuite", "BernoulliBandit-misc", "GaussianBandit-misc")

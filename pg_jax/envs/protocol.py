@@ -26,7 +26,7 @@ class Environment(Protocol):
     def default_params(self) -> Any: ...
 
     def action_space(self, params: Any) -> Any:
-        """A `Discrete` or a `Box`."""
+        """A `Discrete`, a `MultiDiscrete` or a `Box`."""
 
     def reset(self, key: Array, params: Any) -> tuple[Any, Any]:
         """The first (obs, state) of an episode."""

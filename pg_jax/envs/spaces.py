@@ -1,41 +1,13 @@
-"""Reading an environment's action and observation spaces."""
+"""Reading an environment's observation space."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from pg_jax._util.checks import InputError
 from pg_jax.envs.protocol import gymnax_environments
-
-
-class Actions(NamedTuple):
-    """How many discrete actions there are, or None; and the shape and type of one."""
-
-    number: int | None
-    shape: tuple[int, ...]
-    dtype: Any
-
-
-def read_actions(name: str, space: Any) -> Actions:
-    """From the `Discrete` or `Box` of gymnax, or of any library that gives them the same attributes."""
-    kinds = {kind.__name__ for kind in type(space).__mro__}
-    if "Discrete" in kinds and hasattr(space, "n") and not getattr(space, "start", 0) and space.n > 0:
-        return Actions(int(space.n), (), np.dtype(np.int32))
-    if "Box" not in kinds or not all(hasattr(space, part) for part in ("low", "high", "shape")):
-        raise InputError(
-            f"{name}'s action space is a {type(space).__module__}.{type(space).__name__}. It must be a Box, "
-            "or a Discrete with actions from 0 on, as in gymnax.environments.spaces."
-        )
-    is_known = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((space.low, space.high)))
-    if is_known and not np.all(np.less_equal(space.low, space.high)):
-        raise InputError(f"{name}'s actions need low <= high, but low is {space.low} and high {space.high}.")
-    dtype = jax.dtypes.canonicalize_dtype(getattr(space, "dtype", np.float32))
-    shape = tuple(int(size) for size in np.ravel(space.shape))
-    return Actions(None, shape, np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype)
 
 
 def read_classes(env: Any, params: Any) -> Any:

@@ -169,12 +169,7 @@ def _episodes(env: Env) -> tuple[Array, ...]:
 
     def draws(key: Array, time: Array) -> tuple[Array, Array]:
         step_key, action_key = jax.random.split(jax.random.fold_in(key, time))
-        if env.num_actions:
-            return step_key, jax.random.randint(action_key, (), 0, env.num_actions)
-        low, high = env.action_bounds()
-        centre = jnp.clip(0, low, high)
-        low, high = jnp.maximum(low, centre - 1), jnp.minimum(high, centre + 1)
-        return step_key, jax.random.uniform(action_key, low.shape, minval=low, maxval=high)
+        return step_key, env.actions.random(action_key, env.bounds)
 
     def advance(key: Array, so_far: _Episode) -> _Episode:
         step_key, action = draws(key, so_far.steps)

@@ -55,7 +55,7 @@ def estimator_code(algorithm: PolicyGradient, env: Env, state: State, batch: Bat
 def acting_code(algorithm: Algorithm, env: Env, agent: Agent) -> str:
     """Of all that `algorithm.act` runs."""
     if _acts_as_built_in(algorithm):
-        return "" if env.num_actions else env_code(env, Env.action_bounds)
+        return env_code(env, Env.action_bounds) if env.actions.is_bounded else ""
     return fingerprint(_acting, algorithm, env, agent).code
 
 
@@ -84,7 +84,7 @@ def _acting(algorithm: Algorithm, env: Env, agent: Agent) -> Any:
     obs, _ = env.env.reset(_key(), env.params)
     if is_built_in(type(algorithm)):
         distribution = algorithm.actor(agent, env)(env.encode(obs))
-        return with_methods(distribution), None if env.num_actions else env.action_bounds()
+        return with_methods(distribution), env.bounds
     return algorithm.act(agent, env, obs), algorithm.act(agent, env, obs, _key())
 
 
