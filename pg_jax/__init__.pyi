@@ -1,5 +1,7 @@
 from . import estimators as estimators
 from . import exact as exact
+from . import layouts as layouts
+from . import objectives as objectives
 from . import testing as testing
 from ._util.checks import InputError as InputError
 from ._util.configured import configure as configure
@@ -7,6 +9,7 @@ from ._xla.tracing import same_code as same_code
 from .algorithms.presets import preset as preset
 from .algorithms.recipes import a2c as a2c
 from .algorithms.recipes import dqn as dqn
+from .algorithms.recipes import grpo as grpo
 from .algorithms.recipes import impala as impala
 from .algorithms.recipes import ppo as ppo
 from .algorithms.recipes import q_learning as q_learning
@@ -31,10 +34,15 @@ from .distributions import Gaussian as Gaussian
 from .distributions import TanhGaussian as TanhGaussian
 from .envs import make_env as make_env
 from .estimators import normalized as normalized
+from .estimators import per_group as per_group
+from .estimators import with_kl as with_kl
 from .estimators.application import estimate as estimate
 from .estimators.application import whole_episodes as whole_episodes
+from .estimators.eager import from_numpy as from_numpy
+from .estimators.eager import from_torch as from_torch
 from .exact.models.lqg import LQG as LQG
 from .exact.models.mdp import TabularMDP as TabularMDP
+from .exact.models.tokens import TokenTask as TokenTask
 from .exact.tabulation.tabulate import tabulate as tabulate
 from .networks import MLP as MLP
 from .networks import GaussianPolicy as GaussianPolicy
@@ -50,6 +58,8 @@ from .storage.folder import load as load
 from .storage.policies import load_policy as load_policy
 from .surrogate import Credit as Credit
 from .surrogate import gradient_estimator as gradient_estimator
+from .surrogate import loss_estimator as loss_estimator
+from .token_policy import TokenPolicy as TokenPolicy
 from .verification.compare import compare as compare
 from .verification.reporting.report import Report as Report
 from .verification.verify import verify as verify

@@ -1,5 +1,6 @@
 """`Batch`, which is all that an estimator sees, and the sums along its time axis."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -38,6 +39,9 @@ class Batch(struct.PyTreeNode):
         key: For randomised estimators.
         distribution: The current policy at every step, with leaves [T, B, ...].
         critic: The critic's further outputs by name, each [T, B, ...].
+        reference_log_prob: Of `action` under the reference policy, which never changes.
+        reference: That policy at every step, like `distribution`.
+        grouped_by: The size of the groups, or None where the columns are independent. See `group_size`.
     """
 
     obs: Any
@@ -56,6 +60,14 @@ class Batch(struct.PyTreeNode):
     key: Array
     distribution: Any = None
     critic: dict[str, Any] = struct.field(default_factory=dict)
+    reference_log_prob: Any = None
+    reference: Any = None
+    grouped_by: int | None = struct.field(pytree_node=False, default=None)
+
+    @property
+    def group_size(self) -> int:
+        """Each run of this many columns shares a start. Where there are no groups it is B."""
+        return self.grouped_by or self.reward.shape[1]
 
     @property
     def discount(self) -> Float[Array, "T B"]:
@@ -88,6 +100,16 @@ class Batch(struct.PyTreeNode):
     def q(self) -> Float[Array, "T B"]:
         """The critic's value of the action taken."""
         return of_action(self.q_values, self.action)
+
+
+def batch_fields() -> list[str]:
+    """The names of the fields of a `Batch` that hold arrays."""
+    return [field.name for field in dataclasses.fields(Batch) if field.metadata.get("pytree_node", True)]
+
+
+def take_columns(batch: Batch, columns: Array) -> Batch:
+    """The batch of these `columns` [N] alone."""
+    return jax.tree.map(lambda x: x[:, columns] if jnp.ndim(x) > 1 else x, batch)
 
 
 def next_row(x: Array) -> Array:

@@ -1,6 +1,5 @@
 """What an estimator's answer means: the one surrogate, which `verify` and training both differentiate."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -13,10 +12,10 @@ from flax import struct
 from jax import Array
 
 from pg_jax._util.checks import InputError
-from pg_jax._util.configured import Configured
+from pg_jax._util.configured import Configured, configure
 from pg_jax._util.trees import over_steps, where
 from pg_jax._xla.jaxprs import inputs_read
-from pg_jax.batch import Batch
+from pg_jax.batch import Batch, batch_fields
 from pg_jax.distributions import Categorical, Distribution, Gaussian
 from pg_jax.types import Params, Policy
 
@@ -29,12 +28,14 @@ class Credit(struct.PyTreeNode):
         all_actions: [T, B, A], on `grad pi(a|s_t)` for every discrete action.
         mean_weights: [T, B, D], on the gradient of a Gaussian policy's mean.
         value_target: [T, B], what the critic is fitted to in place of its own target.
+        distribution: A pytree like `batch.distribution`, on the gradient of each of its entries.
     """
 
     weights: Array | None = None
     all_actions: Array | None = None
     mean_weights: Array | None = None
     value_target: Array | None = None
+    distribution: Any = None
 
 
 def gradient_estimator(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,6 +51,42 @@ def gradient_estimator(function: Callable[..., Any]) -> Callable[..., Any]:
 def returns_gradient(estimator: Configured) -> bool:
     """Whether `estimator` was marked with `gradient_estimator`."""
     return getattr(estimator.function, "returns_gradient", False)
+
+
+def loss_estimator(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks `function(batch, **settings)`, which returns a scalar loss. The estimate is minus its gradient.
+
+    `batch.log_prob` [T, B] and `batch.distribution` carry gradients, except on padding. PPO and GRPO call it
+    again at each step of their update, where `batch.behaviour_log_prob` is still the policy's that acted.
+    """
+    return marked(function, "is_loss")
+
+
+def is_loss(estimator: Configured) -> bool:
+    """Whether `estimator` was marked with `loss_estimator`."""
+    return getattr(estimator.function, "is_loss", False)
+
+
+def is_eager(estimator: Configured) -> bool:
+    """Whether `estimator` runs outside JAX, and so cannot be traced."""
+    return getattr(estimator.function, "is_eager", False)
+
+
+def marked(function: Any, mark: str) -> Any:
+    """`function`, with or without settings, in a wrapper that has the attribute `mark`.
+
+    It is a wrapper so that marking a function that others use too leaves theirs alone.
+    """
+    if isinstance(function, Configured | functools.partial):
+        configured = configure(function)
+        return configured.replace(function=marked(configured.function, mark))
+
+    @functools.wraps(configure(function).function)
+    def wrapper(*args: Any, **settings: Any) -> Any:
+        return function(*args, **settings)
+
+    setattr(wrapper, mark, True)
+    return wrapper
 
 
 class WrongAnswer(InputError):
@@ -72,16 +109,24 @@ def surrogate(
     total = jnp.zeros_like(log_prob)
     if credit.weights is not None:
         likelihood = log_prob if old_log_prob is None else jnp.exp(log_prob - old_log_prob)
-        total = likelihood * credit.weights
-        if clip is not None:
-            total = jnp.minimum(total, jnp.clip(likelihood, 1 - clip, 1 + clip) * credit.weights)
+        total = (
+            likelihood * credit.weights if clip is None else clipped_gain(likelihood, credit.weights, clip)
+        )
     if credit.all_actions is not None:
         assert isinstance(distribution, Categorical)
         total += jnp.sum(credit.all_actions * distribution.probs, axis=-1)
     if credit.mean_weights is not None:
         assert isinstance(distribution, Gaussian)
         total += jnp.sum(credit.mean_weights * distribution.mean, axis=-1)
+    for slope, entry in zip(jax.tree.leaves(credit.distribution), jax.tree.leaves(distribution)):
+        # A masked action's logit is -inf.
+        total += jnp.sum(slope * jnp.where(slope == 0, 0, entry), axis=range(total.ndim, slope.ndim))
     return total
+
+
+def clipped_gain(ratio: Array, weights: Array, clip: Array | float) -> Array:
+    """PPO's `ratio * weights` [...], which earns nothing more once the ratio is past `1 +- clip`."""
+    return jnp.minimum(ratio * weights, jnp.clip(ratio, 1 - clip, 1 + clip) * weights)
 
 
 def entropy_term(distribution: Distribution, step_weight: Array) -> Array:
@@ -91,9 +136,17 @@ def entropy_term(distribution: Distribution, step_weight: Array) -> Array:
 
 def credit_of(estimator: Configured, batch: Batch) -> Credit:
     """The estimator's answer as a checked `Credit`: zero on padding, with gradients stopped."""
-    answer = estimator(batch)
+    # An eager loss has been differentiated by its own framework.
+    needs_slopes = is_loss(estimator) and not is_eager(estimator)
+    answer = _credit_of_loss(estimator, batch) if needs_slopes else estimator(batch)
+    credit = jax.tree.map(lambda x: jnp.asarray(x, batch.reward.dtype), read_answer(estimator, answer, batch))
+    return jax.lax.stop_gradient(where(batch.valid, credit, jax.tree.map(jnp.zeros_like, credit)))
+
+
+def read_answer(estimator: Configured, answer: Any, batch: Batch) -> Credit:
+    """Weights or a `Credit` as a `Credit`, or a `WrongAnswer` if it does not fit the batch."""
     credit = answer if isinstance(answer, Credit) else Credit(weights=answer)
-    if credit.weights is None and credit.all_actions is None and credit.mean_weights is None:
+    if not jax.tree.leaves(credit.replace(value_target=None)):
         raise WrongAnswer(
             f"{estimator.name} returned nothing, but must return weights [T, B] or a pg.Credit."
         )
@@ -117,9 +170,47 @@ def credit_of(estimator: Configured, batch: Batch) -> Credit:
             raise WrongAnswer(
                 f"{estimator.name} returned {found}, but {field} must be {axes} = {expected}: "
                 "one for each step of each episode."
+                + " A loss needs @pg.loss_estimator or pg.from_torch."
+                * (is_array and not part.ndim)
             )
-    credit = jax.tree.map(lambda part: jnp.asarray(part, batch.reward.dtype), credit)
-    return jax.lax.stop_gradient(where(batch.valid, credit, jax.tree.map(jnp.zeros_like, credit)))
+    if credit.distribution is not None and _shapes(credit.distribution) != _shapes(policy):
+        raise WrongAnswer(
+            f"{estimator.name} returned a Credit whose distribution has shapes "
+            f"{_shapes(credit.distribution)}, but those of batch.distribution are {_shapes(policy)}."
+        )
+    return credit
+
+
+def loss_of(estimator: Configured, batch: Batch) -> Array:
+    """A loss estimator's answer, checked."""
+    loss = estimator(batch)
+    if not isinstance(loss, Array | np.ndarray | float) or jnp.size(loss) != 1:
+        raise not_a_loss(estimator.name, loss)
+    return jnp.reshape(loss, ()).astype(batch.reward.dtype)
+
+
+def not_a_loss(name: str, answer: Any) -> WrongAnswer:
+    """The error for a loss that is not one number."""
+    found = f"shape {tuple(answer.shape)}" if hasattr(answer, "shape") else f"a {type(answer).__name__}"
+    return WrongAnswer(
+        f"{name} returned {found}, but a loss is one number (a scalar). Sum over the rows, and take the "
+        "mean over the columns."
+    )
+
+
+def _credit_of_loss(estimator: Configured, batch: Batch) -> Credit:
+    """A loss reaches the parameters through the policy's outputs alone, so its slopes there say it all."""
+
+    def gain(log_prob: Array, distribution: Distribution) -> Array:
+        moving = batch.replace(log_prob=log_prob, distribution=distribution)
+        return -batch.reward.shape[1] * loss_of(estimator, moving)
+
+    weights, slopes = jax.grad(gain, (0, 1))(batch.log_prob, batch.distribution)
+    return Credit(weights, distribution=slopes)
+
+
+def _shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def batch_gradient(estimator: Configured, batch: Batch, policy: Policy, params: Params) -> Params:
@@ -142,7 +233,7 @@ def credit_gradient(credit: Credit, batch: Batch, policy: Policy, params: Params
 def fields_read(function: Callable[[Batch], Any], batch: Batch) -> frozenset[str]:
     """The fields of `batch` that the result of `function` depends on. Only shapes are needed."""
     used = inputs_read(function, batch)(True)
-    names = [f.name for f in dataclasses.fields(batch) for _ in jax.tree.leaves(getattr(batch, f.name))]
+    names = [name for name in batch_fields() for _ in jax.tree.leaves(getattr(batch, name))]
     return frozenset(name for name, is_used in zip(names, used, strict=True) if is_used)
 
 

@@ -50,6 +50,49 @@ class FiniteMDP(Protocol):
     def weighted(self, weights: np.ndarray) -> Any:
         """The sparse matrix [S * A, S] that adds up `weights` [S, A, K] by next state."""
 
+    def observe_states(self, indices: Any) -> Observation:
+        """The observations of these states."""
+
+
+# An objective's value from the log-probabilities [S, A] of the policy and of the reference. It is a pytree.
+TableFunction = Callable[[Array, Array | None], Array]
+
+
+@runtime_checkable
+class StepObjective(Protocol):
+    """The return, with a penalty taken off each reward. It is a pytree, and hashable."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def needs_reference(self) -> bool: ...
+
+    def penalty(self, log_prob: Any, reference_log_prob: Any) -> Any:
+        """For actions of any shape. It must be `log_prob` times a constant, plus what is frozen."""
+
+
+@runtime_checkable
+class EpisodeObjective(Protocol):
+    """A function of the law of whole episodes. It is a pytree, and hashable."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def needs_reference(self) -> bool: ...
+
+    @property
+    def least_group(self) -> int:
+        """How many episodes from one start it speaks of."""
+
+    def on(self, mdp: FiniteMDP, gamma: float, support: np.ndarray) -> TableFunction:
+        """Its value on `mdp`, for policies that take only the actions of the mask `support` [S, A]."""
+
+
+# Whose gradient is wanted. None stands for the return.
+Objective = StepObjective | EpisodeObjective
+
 
 class Collector(Protocol):
     """How a batch comes about. Training, probes and sampled checks `draw` it, and enumeration lists it.
@@ -64,6 +107,10 @@ class Collector(Protocol):
     @property
     def num_steps(self) -> int | None:
         """The most rows that a column may have, if the collector sets a limit of its own."""
+
+    @property
+    def group_size(self) -> int | None:
+        """How many neighbouring columns share a start; None where all are independent."""
 
     @property
     def kind(self) -> str:
@@ -113,9 +160,15 @@ class Recipe(Protocol):
     discount_steps: bool
     lag: int
     entropy_bonus: float
+    objective: Objective | None
+    reference: Any
 
     @property
     def collector(self) -> Collector: ...
+
+    @property
+    def columns_at_once(self) -> int:
+        """How many columns the estimator sees in one call."""
 
     def policy_function(self, env: "Env") -> Policy: ...
 

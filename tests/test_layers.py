@@ -9,7 +9,18 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "pg_jax"
 # A module that is not named here belongs to the core.
 LAYERS = [
-    *("_util", "_xla", "core", "collect", "estimators", "exact", "verification", "testing", "algorithms"),
+    *(
+        "_util",
+        "_xla",
+        "core",
+        "collect",
+        "objectives",
+        "estimators",
+        "exact",
+        "verification",
+        "testing",
+        "algorithms",
+    ),
     *("storage", "runs", "analysis", "cli", "__main__"),
 ]
 INTERNALS = re.compile(r"jax\.(_src|extend|interpreters|experimental)\b")

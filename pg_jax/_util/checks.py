@@ -41,6 +41,16 @@ def count(name: str, value: Any, low: int = 1) -> int:
     return int(result)
 
 
+def optional_count(name: str, value: Any) -> int | None:
+    """A `count`, or None."""
+    return None if is_none(value) else count(name, value)
+
+
+def is_none(value: Any) -> bool:
+    """None, as given in Python or typed on the command line."""
+    return value is None or (isinstance(value, str) and value.strip().lower() == "none")
+
+
 def flag(name: str, value: Any) -> bool:
     """`value` as a boolean: True, 1 and "true" are the same."""
     return choice(name, str(value), ["true", "false", "1", "0"]) in ("true", "1")
@@ -48,14 +58,15 @@ def flag(name: str, value: Any) -> bool:
 
 def choice(kind: str, name: Any, known: Iterable[str]) -> str:
     """The entry of `known` that `name` means, whatever its letter case and with - for _."""
-    by_spelling = {_plain(entry): entry for entry in known}
-    if _plain(name) in by_spelling:
-        return by_spelling[_plain(name)]
-    nearest = [entry for entry in by_spelling if entry.endswith(f".{_plain(name)}")]
-    nearest = nearest or difflib.get_close_matches(_plain(name), by_spelling, n=1, cutoff=0.5)
+    by_spelling = {plain(entry): entry for entry in known}
+    if plain(name) in by_spelling:
+        return by_spelling[plain(name)]
+    nearest = [entry for entry in by_spelling if entry.endswith(f".{plain(name)}")]
+    nearest = nearest or difflib.get_close_matches(plain(name), by_spelling, n=1, cutoff=0.5)
     hint = f" Did you mean {by_spelling[nearest[0]]!r}?" if nearest else ""
     raise InputError(f"Unknown {kind} {name!r}.{hint} Known: {', '.join(by_spelling.values()) or 'none'}.")
 
 
-def _plain(name: Any) -> str:
+def plain(name: Any) -> str:
+    """The spelling by which names are compared."""
     return str(name).strip().lower().replace("-", "_")

@@ -12,7 +12,7 @@ from flax import struct
 
 from pg_jax._util import checks
 from pg_jax._util.checks import InputError
-from pg_jax._util.settings import Ceiling, Count, Fraction
+from pg_jax._util.settings import Ceiling, Count, Fraction, Weight
 
 
 class Configured(struct.PyTreeNode):
@@ -104,7 +104,7 @@ def _keywords(function: Callable[..., Any]) -> tuple[list[tuple[str, Any]], list
 def _check_range(function: Callable[..., Any], name: str, value: Any) -> None:
     """Refuses a value that the annotation of its setting rules out, as `settings.Fraction` does -3."""
     annotation = getattr(inspect.signature(function).parameters.get(name), "annotation", None)
-    if annotation in (Fraction, Ceiling, Count) and not isinstance(value, jax.core.Tracer):
+    if annotation in (Fraction, Ceiling, Weight, Count) and not isinstance(value, jax.core.Tracer):
         for entry in np.ravel(value).tolist():
             annotation.__metadata__[0](name, entry)
 

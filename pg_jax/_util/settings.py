@@ -15,6 +15,7 @@ Reader = Callable[[str, Any], Any]
 # For the keyword settings of a function: `configure` reads a value with the reader in its annotation.
 Fraction = Annotated[float, functools.partial(checks.number, low=0, high=1)]
 Ceiling = Annotated[float, functools.partial(checks.number, low=0, finite=False)]
+Weight = Annotated[float, functools.partial(checks.number, low=0)]
 Count = Annotated[int, checks.count]
 
 
@@ -49,14 +50,9 @@ def readers(part: Any) -> dict[str, Reader]:
     return {f.name: f.metadata["read"] for f in dataclasses.fields(part) if "read" in f.metadata}
 
 
-def is_none(value: Any) -> bool:
-    """None, as given in Python or typed on the command line."""
-    return value is None or (isinstance(value, str) and value.strip().lower() == "none")
-
-
 def widths(name: str, value: Any) -> tuple[int, ...]:
     """Layer widths from (64, 64), [64, 64], 64, "64x64" or "64,64"; () or "none" for no hidden layer."""
-    if is_none(value):
+    if checks.is_none(value):
         return ()
     if isinstance(value, str):
         value = value.strip("()[] ").lower().replace("x", ",").replace(",", " ").split()

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pg_jax._util.checks import InputError
+
 
 def where(condition: Array, if_true: Any, if_false: Any) -> Any:
     """`jnp.where` with `condition` on the leading axes."""
@@ -44,3 +46,10 @@ def over_steps(function: Callable[[Any], Any], tree: Any) -> Any:
 def flatten(tree: Any) -> np.ndarray:
     """A pytree as one float64 vector [P] on the host."""
     return np.concatenate([np.ravel(np.asarray(leaf, np.float64)) for leaf in jax.tree.leaves(tree)])
+
+
+def require_like(name: str, given: Any, params: Any) -> None:
+    """Refuses other parameters for a policy unless they are shaped like its `params`."""
+    wanted = jax.tree.map(np.shape, params)
+    if callable(given) or jax.tree.map(np.shape, given) != wanted:
+        raise InputError(f"{name} must be parameters of the same policy, of shapes {wanted}.")

@@ -14,8 +14,8 @@ from flax import struct
 from jax import Array
 
 from pg_jax._util import checks
-from pg_jax._util.checks import InputError
-from pg_jax._util.settings import is_none, one_of, readers, real, setting, switch, whole, widths
+from pg_jax._util.checks import InputError, is_none
+from pg_jax._util.settings import one_of, readers, real, setting, switch, whole, widths
 from pg_jax.algorithms.normalizers import RunningMoments, merged, no_moments, normalized_obs
 from pg_jax.algorithms.optimizers import Optimizer, built, is_built, read_optimizer
 from pg_jax.collect import rollout
@@ -207,6 +207,9 @@ class Algorithm(struct.PyTreeNode):
         transformation = built(self.optimizer, self.schedule or self.learning_rate)
         return Optimizer(transformation, self.max_grad_norm, 1 - progress if self.anneal else 1.0)
 
+    def _first_agent(self, env: Env, params: Any) -> Agent:
+        return Agent(params, no_moments(env.blank_obs()) if self.normalize_obs else None)
+
     def _first_state(self, key: Array, env: Env, params: Any, opt_state: Any, memory: Any) -> State:
         if not self.collector.resets:
             env.require_fresh_episodes(self.name)
@@ -214,7 +217,7 @@ class Algorithm(struct.PyTreeNode):
         return State(
             key=key,
             steps=jnp.zeros(2, jnp.uint32),
-            agent=Agent(params, no_moments(env.blank_obs()) if self.normalize_obs else None),
+            agent=self._first_agent(env, params),
             opt_state=opt_state,
             position=self.collector.start(env, start_key),
             memory=memory,

@@ -1,25 +1,14 @@
 """An algorithm's `critic` setting: reading it, its own settings, and what "auto" comes to."""
 
-import functools
 import numbers
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
 from pg_jax._util import checks
-from pg_jax._util.checks import InputError
-from pg_jax._util.configured import Configured, configure
-from pg_jax._util.settings import is_none
+from pg_jax._util.checks import InputError, is_none
+from pg_jax._util.configured import configure
 from pg_jax.algorithms.base import read_network
 from pg_jax.algorithms.optimizers import is_built
-from pg_jax.batch import Batch
-from pg_jax.collect.assembly import assemble
-from pg_jax.collect.rollout import Steps
 from pg_jax.critics import Critic, running_mean
-from pg_jax.envs import Env
-from pg_jax.surrogate import batch_gradient, fields_read
-from pg_jax.types import Policy
 
 
 def read_critic(value: Any, current: Critic | None) -> Critic | None:
@@ -61,24 +50,8 @@ def check_critic(critic: Critic, optimizer: Any, has_rate: bool) -> None:
         raise InputError("The critic's optimizer needs a learning_rate.")
 
 
-def needed_critic(
-    estimator: Configured, policy: Policy, params: Any, env: Env, shape: tuple[int, int], bootstraps: bool
-) -> str | None:
-    """The least critic, "q", "value" or None, that the estimator reads, on batches of `shape` [T, B]."""
-    batch = jax.eval_shape(lambda: _blank_batch(functools.partial(policy, params), env, shape))
-    read = fields_read(lambda batch: batch_gradient(estimator, batch, policy, params), batch)
+def needed_critic(read: frozenset[str], bootstraps: bool) -> str | None:
+    """The least critic, "q", "value" or None, for an estimator that has `read` these fields of a batch."""
     if "critic" in read:
         return "q"
     return "value" if "value" in read or (bootstraps and "next_value" in read) else None
-
-
-def _blank_batch(act: Any, env: Env, shape: tuple[int, int]) -> Batch:
-    obs = env.blank_obs()
-    obs, distribution = jax.tree.map(lambda x: jnp.broadcast_to(x, shape + jnp.shape(x)), (obs, act(obs)))
-    zero, no = jnp.zeros(shape, jnp.float32), jnp.zeros(shape, bool)
-    steps = Steps(obs, distribution.mode(), distribution, zero, no, no, no, zero.astype(jnp.int32), zero)
-    predicted = {"value": zero} | (
-        {"q_values": jnp.zeros((*shape, env.num_actions))} if env.num_actions else {}
-    )
-    settings: dict[str, Any] = {"gamma": 1.0, "discount_steps": True, "bootstrap": True}
-    return assemble(steps, distribution, predicted, zero, key=jax.random.key(0), **settings)

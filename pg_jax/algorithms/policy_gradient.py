@@ -1,6 +1,7 @@
 """The one policy-gradient step: collect, estimate, update. The named algorithms are recipes over it."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import configure
 from pg_jax._util.settings import one_of, readers, real, setting, switch, whole
@@ -23,20 +25,26 @@ from pg_jax.algorithms.coordinates import (
     parameters_only,
 )
 from pg_jax.algorithms.diagnostics import critic_metrics, policy_metrics
+from pg_jax.algorithms.needs import REFERENCE_FIELDS, fields_needed
 from pg_jax.algorithms.normalizers import ReturnScale, no_moments, normalized_obs, scaled_rewards
 from pg_jax.algorithms.optimizers import Learner, Optimizer, built
-from pg_jax.algorithms.updates import Minibatched, Problem, Samples, Update
-from pg_jax.batch import Batch
-from pg_jax.collect.assembly import to_batch
+from pg_jax.algorithms.reference import read_reference, reference_for
+from pg_jax.algorithms.updates import Clipped, Minibatched, Problem, Samples, Update
+from pg_jax.batch import Batch, take_columns
+from pg_jax.collect.assembly import at_steps, to_batch, with_policy, with_reference
+from pg_jax.collect.collectors import in_groups
+from pg_jax.collect.packing import map_steps
 from pg_jax.collect.rollout import Position, Trajectory
 from pg_jax.distributions import ClippedGaussian, Distribution, Gaussian, TanhGaussian, can_squash
 from pg_jax.envs import Env
 from pg_jax.estimators import as_estimator
-from pg_jax.estimators.application import require_fit
+from pg_jax.estimators.application import require_fit, require_traceable
 from pg_jax.networks import GaussianPolicy, SoftmaxPolicy
+from pg_jax.objectives.reading import read_objective, require_batches_for
+from pg_jax.objectives.regularized import penalized
 from pg_jax.policy import as_function
-from pg_jax.surrogate import Credit, batch_gradient, credit_of, returns_gradient
-from pg_jax.types import Policy
+from pg_jax.surrogate import Credit, batch_gradient, credit_of, is_loss, returns_gradient
+from pg_jax.types import Collector, CriticFunction, Objective, Policy, StepObjective
 
 _SQUASHES = {"clip": None, "tanh": TanhGaussian, "clipped_score": ClippedGaussian}
 
@@ -45,11 +53,13 @@ class Memory(NamedTuple):
     """Beside the policy: each part is None where it is not used.
 
     `past` is a ring [lag, ...] of earlier policy parameters, with the index of the oldest.
+    `reference` is the reference policy.
     """
 
     critic: Learner | None
     return_scale: ReturnScale | None
     past: tuple[Any, Array] | None
+    reference: Agent | None = None
 
 
 class PolicyGradient(Algorithm):
@@ -57,6 +67,9 @@ class PolicyGradient(Algorithm):
 
     lag: int = whole(0, low=0)
     normalize_rewards: bool = switch(False)
+    group_size: int | None = setting(None, checks.optional_count)
+    objective: Objective | None = setting(None, lambda _, value: read_objective(value), static=False)
+    reference: Agent | None = setting(None, read_reference, static=False)
 
     estimator: Any = setting(None, lambda _, value: as_estimator(value), static=False)
     discount_steps: bool = switch(False)
@@ -68,11 +81,19 @@ class PolicyGradient(Algorithm):
     state_dependent_std: bool = switch(False)
     log_std: Any = real(0.0, -jnp.inf)
 
+    @property
+    def collector(self) -> Collector:
+        return in_groups(super().collector, self.group_size)
+
+    @property
+    def columns_at_once(self) -> int:
+        """How many columns the estimator sees in one call: for a loss, those of a minibatch."""
+        in_parts = is_loss(self.estimator) and isinstance(self.update, Minibatched)
+        return self.num_envs // (self.update.minibatches if in_parts else 1)  # type: ignore[attr-defined]
+
     def init(self, key: Array, env: Env) -> State:
-        key, policy_key, critic_key = jax.random.split(key, 3)
-        obs = env.blank_obs()
-        drawn = self._policy_network(env).init(policy_key, obs)
-        policy = first_learner(self._optimizer(), self._coordinates(env, drawn), drawn)
+        policy, obs = self._first_policy(key, env), env.blank_obs()
+        key, _, critic_key = jax.random.split(key, 3)
         network = self.critic_network(env, policy.params)
         critic = None
         if network is not None:
@@ -83,7 +104,16 @@ class PolicyGradient(Algorithm):
         memory = Memory(
             critic, scale if self.normalize_rewards else None, (ring, jnp.int32(0)) if self.lag else None
         )
-        return self._first_state(key, env, *policy, memory)
+        state = self._first_state(key, env, *policy, memory)
+        if self._uses_reference(
+            env, policy.params, critic and functools.partial(network.apply, critic.params)
+        ):
+            return state.replace(memory=memory._replace(reference=reference_for(state.agent, self.reference)))
+        return state
+
+    def first_agent(self, key: Array, env: Env) -> Agent:
+        """The agent of `init(key, env)`, without the rest of the state."""
+        return self._first_agent(env, self._first_policy(key, env).params)
 
     @for_any_caller
     def step(self, state: State, env: Env, progress: Array | float = 0.0) -> tuple[State, Metrics]:
@@ -106,6 +136,13 @@ class PolicyGradient(Algorithm):
             learners["critic"] = Learner(trained["critic"].point, memory.critic.opt_state)
             optimizers["critic"] = self._critic_optimizer(progress)
             target = self._critic_target(batch) if credit.value_target is None else credit.value_target
+
+        def credit_at(point: Any, columns: Array, key: Array) -> Credit:
+            part = take_columns(batch, columns).replace(key=key)
+            valid = None if self.collector.resets else part.valid
+            moved = map_steps(functools.partial(of_point, point), part.obs, valid)
+            return credit_of(self.estimator, with_policy(part, moved))
+
         problem = Problem(
             samples=Samples(batch.obs, batch.action, batch.log_prob, batch.step_weight, credit, target),
             valid=None if self.collector.resets else batch.valid,
@@ -117,13 +154,15 @@ class PolicyGradient(Algorithm):
             ),
             optimizers=optimizers,
             estimate=batch_gradient(self.estimator, batch, of_point, point) if gives_gradient else None,
+            together=self._columns_together(),
+            credit_at=credit_at if is_loss(self.estimator) else None,
         )
         learners, update_metrics = self.update.apply(problem, learners, update_key)
         learners = {k: Learner(trained[k].variables(moved), opt) for k, (moved, opt) in learners.items()}
 
         past = memory.past and (put(memory.past[0], params, memory.past[1]), (memory.past[1] + 1) % self.lag)
         params, opt_state = learners["policy"]
-        memory = Memory(learners.get("critic"), scale, past)
+        memory = Memory(learners.get("critic"), scale, past, memory.reference)
         state, metrics = advanced(
             state, trajectory.steps, params, key=key, opt_state=opt_state, position=position, memory=memory
         )
@@ -152,7 +191,10 @@ class PolicyGradient(Algorithm):
             gamma=self.gamma,
             discount_steps=self.discount_steps,
             bootstrap=self.time_limit == "bootstrap",
+            group_size=self.group_size,
         )
+        if memory.reference is not None:
+            batch = with_reference(batch, at_steps(raw, self.actor(memory.reference, env), raw.steps.obs))
         return position, raw, scale, batch
 
     def policy_function(self, env: Env) -> Policy:
@@ -174,8 +216,8 @@ class PolicyGradient(Algorithm):
         network = None if self.critic is None else self.critic.network
         if network == "auto":
             bootstraps = self.collector.resets or self.time_limit == "bootstrap"
-            policy, shape = self.policy_function(env), (self.collector.rows(env), self.num_envs)
-            network = critic_slot.needed_critic(self.estimator, policy, params, env, shape, bootstraps)
+            read = fields_needed(self.estimator, self.policy_function(env), params, env, self.collector)
+            network = critic_slot.needed_critic(read, bootstraps)
         if network == "q" and env.num_actions is None:
             raise InputError(f"critic='q' needs discrete actions, but those of {env.name} are continuous.")
         return (
@@ -191,6 +233,19 @@ class PolicyGradient(Algorithm):
         critic = {} if self.critic is None else critic_slot.critic_settings(self.critic)
         return values | {"critic": self.critic} | {f"critic.{name}": value for name, value in critic.items()}
 
+    def with_settings(self, changes: Mapping[str, Any]) -> Self:
+        given = {checks.plain(name): value for name, value in changes.items()}
+        # A preset's scaling would change what a penalty weighs against the rewards.
+        is_penalized = isinstance(read_objective(given.get("objective")), StepObjective)
+        base = self.replace(normalize_rewards=False) if is_penalized else self
+        changed = super(PolicyGradient, base).with_settings(changes)
+        if "clip" in given and is_loss(changed.estimator):
+            raise InputError(
+                f"clip has no effect on {changed.estimator.name}: a loss does its own clipping. Give the "
+                "loss a keyword, and set that as estimator.clip."
+            )
+        return changed
+
     def _with_setting(self, name: str, value: Any) -> Self:
         part, _, inner = name.partition(".")
         if part == "estimator" and inner:
@@ -204,7 +259,14 @@ class PolicyGradient(Algorithm):
         return super()._with_setting(name, value)
 
     def _check(self) -> None:
+        require_traceable(self.estimator)
         require_fit(self.estimator, self.collector)
+        require_batches_for(self.objective, self.collector, self.time_limit)
+        if self.normalize_rewards and isinstance(self.objective, StepObjective):
+            raise InputError(
+                "normalize_rewards would change what the objective's penalty weighs against the rewards. "
+                "Set it to False."
+            )
         if self.critic is not None:
             critic_slot.check_critic(
                 self.critic, self.optimizer, self.settings()["learning_rate"] is not None
@@ -216,11 +278,30 @@ class PolicyGradient(Algorithm):
                 f"{self.estimator.name} returns a gradient, but {self.name} needs weights, which it applies "
                 "again as the policy moves. Use pg.reinforce or pg.a2c."
             )
-        size = self.num_envs * self.num_steps
-        if size % self.update.minibatches:
+        if is_loss(self.estimator) and not isinstance(self.update, Clipped):
             raise InputError(
-                f"minibatches={self.update.minibatches} does not divide num_envs * num_steps = {size}."
+                f"{self.estimator.name} is a loss, but {self.name} needs weights. Use pg.ppo or pg.grpo."
             )
+        if together := self._columns_together():
+            size, what = self.num_envs // together, "the number of groups" if self.group_size else "num_envs"
+        else:
+            size, what = self.num_envs * self.num_steps, "num_envs * num_steps"
+        if size % self.update.minibatches:
+            raise InputError(f"minibatches={self.update.minibatches} does not divide {what} = {size}.")
+
+    def _first_policy(self, key: Array, env: Env) -> Learner:
+        drawn = self._policy_network(env).init(jax.random.split(key, 3)[1], env.blank_obs())
+        return first_learner(self._optimizer(), self._coordinates(env, drawn), drawn)
+
+    def _columns_together(self) -> int | None:
+        """Episodes, groups and the columns that a loss reads stay whole in a minibatch."""
+        return (self.group_size or 1) if is_loss(self.estimator) or not self.collector.resets else None
+
+    def _uses_reference(self, env: Env, params: Any, critic: CriticFunction | None) -> bool:
+        if self.objective is not None or self.reference is not None:
+            return True
+        read = fields_needed(self.estimator, self.policy_function(env), params, env, self.collector, critic)
+        return bool(read & REFERENCE_FIELDS)
 
     def _policy_network(self, env: Env) -> Any:
         if self.policy is not None:
@@ -252,7 +333,7 @@ class PolicyGradient(Algorithm):
         )
 
     def _critic_target(self, batch: Batch) -> Any:
-        target = self.critic.target(batch)
+        target = self.critic.target(penalized(batch, self.objective))
         if any(jnp.shape(leaf)[:2] != batch.reward.shape for leaf in jax.tree.leaves(target)):
             raise InputError(
                 f"The critic's target {self.critic.target.name} returned {jax.tree.map(jnp.shape, target)}, "

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pg_jax import estimators
+from pg_jax._util.configured import configure
 from pg_jax.algorithms.base import Algorithm
 from pg_jax.algorithms.policy_gradient import PolicyGradient
 from pg_jax.algorithms.trust_region import TrustRegion
@@ -14,6 +15,7 @@ from pg_jax.collect.collectors import Episodes
 from pg_jax.critics import Critic
 
 _NORMALIZED_GAE = estimators.normalized(estimators.gae)
+_GROUP_RELATIVE = configure(estimators.group_normalized, outcome=True)
 
 
 def reinforce(estimator: Any = estimators.baseline, **settings: Any) -> PolicyGradient:
@@ -31,6 +33,29 @@ def reinforce(estimator: Any = estimators.baseline, **settings: Any) -> PolicyGr
         critic=Critic(),
         activation="relu",
         learning_rate=3e-3,
+    )
+    return recipe.with_settings({"estimator": estimator, **settings})
+
+
+def grpo(estimator: Any = _GROUP_RELATIVE, **settings: Any) -> PolicyGradient:
+    """GRPO (Shao et al., 2024): `epochs * minibatches` clipped steps on whole episodes, in groups.
+
+    A batch is [T, num_envs], and each run of `group_size` columns shares a start. Minibatches are whole
+    groups. It learns a critic only if the estimator reads one.
+    """
+    recipe = PolicyGradient(
+        name="grpo",
+        collects=Episodes,
+        num_envs=32,
+        group_size=8,
+        gamma=1.0,
+        time_limit="terminal",
+        discount_steps=True,
+        critic=Critic(),
+        update=Clipped(epochs=2, minibatches=1, clip=0.2),
+        activation="relu",
+        learning_rate=1e-3,
+        max_grad_norm=1.0,
     )
     return recipe.with_settings({"estimator": estimator, **settings})
 
@@ -120,6 +145,7 @@ def q_learning(**settings: Any) -> QLearning:
 
 RECIPES: dict[str, Callable[..., Algorithm]] = {
     "reinforce": reinforce,
+    "grpo": grpo,
     "a2c": a2c,
     "ppo": ppo,
     "trpo": trpo,

@@ -41,6 +41,9 @@ class Problem(NamedTuple):
         divisor: What the policy's loss is divided by, over the whole batch.
         critic_loss: `critic_loss(params, sample)` at one step.
         estimate: A gradient estimator's answer, which stands in for `samples.credit`.
+        together: Minibatches are made of runs of this many whole columns; with None, of single steps.
+        credit_at: For a loss estimator, `credit_at(params, columns, key)`: its answer on a minibatch at the
+            moved policy. The loss has its own ratio, so the surrogate adds none.
     """
 
     samples: Samples
@@ -51,6 +54,8 @@ class Problem(NamedTuple):
     critic_loss: Callable[[Any, Samples], Array]
     optimizers: dict[str, Optimizer]
     estimate: Any
+    together: int | None = None
+    credit_at: Callable[[Any, Array, Array], Credit] | None = None
 
     def distribution(self, params: Any, samples: Samples) -> Distribution:
         return jax.vmap(self.policy, (None, 0))(params, samples.obs)
@@ -91,13 +96,14 @@ def descend(
 ) -> tuple[Learners, dict[str, Array]]:
     """`learners` after `epochs * minibatches` optimiser steps, and the mean norm of each one's gradient.
 
-    The policy's loss is divided by a constant: the number of episodes, or of steps in a segment's
-    minibatch. The critic's is its mean over the steps.
+    The policy's loss is divided by a constant: a minibatch's number of episodes, or for segments of steps.
+    The critic's is its mean over the steps.
     """
     rows, columns = problem.samples.log_prob.shape
     size = rows * columns // minibatches
     policy_count = problem.divisor // minibatches
-    critic_count = size if problem.valid is None else jnp.sum(problem.valid)
+    critic_count = size if problem.valid is None else jnp.sum(problem.valid) / minibatches
+    clip = None if problem.credit_at else clip
 
     def loss(params: dict[str, Any], samples: Samples, real: Array | None = None) -> Array:
         losses = jnp.zeros_like(samples.log_prob)
@@ -110,15 +116,23 @@ def descend(
             losses += jax.vmap(problem.critic_loss, (None, 0))(params["critic"], samples) / critic_count
         return jnp.sum(losses, where=real)
 
-    def one_step(learners: Learners, index: Array | None) -> tuple[Learners, dict[str, Array]]:
+    def one_step(
+        learners: Learners, draw: tuple[Array | None, Array | None]
+    ) -> tuple[Learners, dict[str, Array]]:
         params = {name: learner.params for name, learner in learners.items()}
-        if problem.valid is None:
-            samples = flatten_steps(problem.samples)
-            gradient = jax.grad(loss)(params, samples if index is None else take(samples, index))
-        else:
-            gradient = sum_valid(
-                lambda *block: jax.grad(loss)(params, *block), problem.samples, problem.valid
+        (index, loss_key), samples, valid = draw, problem.samples, problem.valid
+        if index is not None and problem.together:
+            samples, valid = jax.tree.map(lambda x: x[:, index], (samples, valid))
+        if problem.credit_at and loss_key is not None:
+            taken = jnp.arange(columns) if index is None else index
+            samples = samples._replace(credit=problem.credit_at(params["policy"], taken, loss_key))
+        if valid is None:
+            samples = flatten_steps(samples)
+            gradient = jax.grad(loss)(
+                params, samples if index is None or problem.together else take(samples, index)
             )
+        else:
+            gradient = sum_valid(lambda *block: jax.grad(loss)(params, *block), samples, valid)
         if problem.estimate is not None:
             share = columns / policy_count
             gradient["policy"] = jax.tree.map(
@@ -129,10 +143,22 @@ def descend(
 
     if epochs * minibatches == 1:
         # Outside a loop, the compiler shares the critic's forward pass with the one that made the batch.
-        return one_step(learners, None)
+        return one_step(learners, (None, None))
     order = None
     if minibatches > 1:
-        order = jax.vmap(lambda key: permutation(key, rows * columns))(jax.random.split(key, epochs))
-        order = order.reshape(epochs * minibatches, size)
-    learners, norms = jax.lax.scan(one_step, learners, order, epochs * minibatches)
+        order = jax.vmap(lambda key: _shuffled(key, rows, columns, problem.together))(
+            jax.random.split(key, epochs)
+        )
+        order = order.reshape(epochs * minibatches, -1)
+    keys = (
+        jax.random.split(jax.random.fold_in(key, epochs), epochs * minibatches) if problem.credit_at else None
+    )
+    learners, norms = jax.lax.scan(one_step, learners, (order, keys), epochs * minibatches)
     return learners, jax.tree.map(jnp.mean, norms)
+
+
+def _shuffled(key: Array, rows: int, columns: int, together: int | None) -> Array:
+    """The numbers of all steps in a random order, or those of the columns in runs of `together`."""
+    if together is None:
+        return permutation(key, rows * columns)
+    return jax.random.permutation(key, jnp.arange(columns).reshape(-1, together)).ravel()

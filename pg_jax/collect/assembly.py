@@ -9,7 +9,7 @@ from jax import Array
 
 from pg_jax._util.trees import over_steps, where
 from pg_jax.batch import Batch
-from pg_jax.collect.packing import map_valid
+from pg_jax.collect.packing import map_steps
 from pg_jax.collect.rollout import Steps, Trajectory
 from pg_jax.critics import prediction
 from pg_jax.distributions import Distribution
@@ -33,6 +33,7 @@ def assemble(
     key: Array,
     discount_steps: bool,
     bootstrap: Array | bool,
+    group_size: int | None = None,
 ) -> Batch:
     """The batch for `steps`, from the current policy and the critic's `prediction` at each, all [T, B, ...].
 
@@ -58,8 +59,26 @@ def assemble(
         key=key,
         distribution=distribution,
         critic=predicted,
+        grouped_by=group_size,
     )
     return jax.lax.stop_gradient(batch)
+
+
+def with_reference(batch: Batch, reference: Distribution) -> Batch:
+    """`batch` with the reference policy at its steps, [T, B, ...]."""
+    reference = jax.lax.stop_gradient(reference)
+    return batch.replace(reference=reference, reference_log_prob=reference.log_prob(batch.action))
+
+
+def with_policy(batch: Batch, current: Distribution) -> Batch:
+    """`batch` as it looks after the policy has moved to `current` [T, B, ...]."""
+    current = jax.lax.stop_gradient(current)
+    return batch.replace(distribution=current, log_prob=current.log_prob(batch.action))
+
+
+def at_steps(trajectory: Trajectory, function: Callable[[Any], Any], inputs: Any) -> Any:
+    """`function` of one step on `inputs` [T, B, ...], at the cost of the trajectory's real steps."""
+    return map_steps(function, inputs, trajectory.steps.valid if trajectory.pack else None)
 
 
 def to_batch(
@@ -75,15 +94,13 @@ def to_batch(
     Both take one observation. `settings` are the keywords of `assemble`.
     """
     steps = trajectory.steps
-
-    def at_steps(function: Callable[[Any], Any], inputs: Any) -> Any:
-        return map_valid(function, inputs, steps.valid) if trajectory.pack else over_steps(function, inputs)
-
-    distribution = steps.distribution if on_policy else at_steps(act, steps.obs)
+    distribution = steps.distribution if on_policy else at_steps(trajectory, act, steps.obs)
     if critic is None:
         zero = jnp.zeros_like(steps.reward)
         return assemble(steps, distribution, {"value": zero}, zero, **settings)
-    predicted = at_steps(lambda step: prediction(critic(step[0]), step[1]), (steps.obs, distribution))
+    predicted = at_steps(
+        trajectory, lambda step: prediction(critic(step[0]), step[1]), (steps.obs, distribution)
+    )
     at_last = over_steps(lambda obs: prediction(critic(obs), act(obs))["value"], trajectory.last_obs)
     return assemble(
         steps, distribution, predicted, trajectory.following(predicted["value"], at_last), **settings

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pg_jax._util.trees import flatten_steps, put, take
+from pg_jax._util.trees import flatten_steps, over_steps, put, take
 
 BLOCK = 256
 
@@ -43,7 +43,7 @@ def sum_valid(function: Callable[[Any, Array], Any], tree: Any, valid: Array) ->
 
 
 def map_valid(function: Callable[[Any], Any], tree: Any, valid: Array) -> Any:
-    """`function` of one step at the valid steps of `tree` [T, B, ...]. Padding repeats the first step."""
+    """`function` of one step at the valid steps of `tree` [T, B, ...]. Padding repeats its column's first."""
     blocks = _Blocks(tree, valid)
     one_block = jax.vmap(function)
     most_blocks = -(-valid.size // blocks.size)
@@ -54,7 +54,12 @@ def map_valid(function: Callable[[Any], Any], tree: Any, valid: Array) -> Any:
         return put(packed, one_block(blocks[i][0]), i)
 
     packed = flatten_steps(jax.lax.fori_loop(0, blocks.count, fill, empty))
-    return take(packed, jnp.where(valid, blocks.starts + jnp.arange(len(valid))[:, None], 0))
+    return take(packed, blocks.starts + valid * jnp.arange(len(valid))[:, None])
+
+
+def map_steps(function: Callable[[Any], Any], tree: Any, valid: Array | None) -> Any:
+    """`function` of one step on `tree` [T, B, ...]: at its `valid` steps, or with None at all."""
+    return over_steps(function, tree) if valid is None else map_valid(function, tree, valid)
 
 
 class _Blocks:

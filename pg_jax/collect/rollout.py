@@ -124,11 +124,17 @@ def segments(
     return position, Trajectory(steps, last_obs, gap, pack=False)
 
 
-def episodes(act: Actor, env: Env, key: Array, num_envs: int, limit: int | None = None) -> Trajectory:
-    """One whole episode in each of `num_envs` columns, padded to the time limit or cut at `limit`."""
+def episodes(
+    act: Actor, env: Env, key: Array, num_envs: int, limit: int | None = None, group_size: int = 1
+) -> Trajectory:
+    """One whole episode in each of `num_envs` columns, padded to the time limit or cut at `limit`.
+
+    Each run of `group_size` columns begins in the same state.
+    """
     limit = episode_limit(env, limit)
     start_key, key = jax.random.split(key)
-    position = start(env, start_key, num_envs)
+    starts = start(env, start_key, num_envs // group_size)
+    position = jax.tree.map(lambda x: jnp.repeat(x, group_size, axis=0), starts)
     stride = min(_STRIDE, limit)
 
     # Padding shows the first observation and its likeliest action, at which any policy is finite.

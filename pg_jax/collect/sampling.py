@@ -9,11 +9,12 @@ from jax import Array
 from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float32
+from pg_jax._util.trees import require_like
 from pg_jax._xla.compiling import default_device, jit
 from pg_jax._xla.jaxprs import size_in_bytes
 from pg_jax._xla.tracing import fingerprint, keyed_on, same_code
 from pg_jax.batch import Batch
-from pg_jax.collect.assembly import TIME_LIMITS, to_batch
+from pg_jax.collect.assembly import TIME_LIMITS, at_steps, to_batch, with_reference
 from pg_jax.collect.collectors import collector_for
 from pg_jax.envs import Env, make_env
 from pg_jax.fingerprints import code_of, env_code, is_built_in
@@ -36,16 +37,24 @@ def sample_batch(
     critic: CriticFunction | None = None,
     discount_steps: bool = True,
     time_limit: str = "terminal",
+    group_size: int | None = None,
+    reference: Any = None,
 ) -> Batch:
     """One `Batch` [T, num_envs] to look at or to try an estimator on. It runs under `jit` and `vmap`.
 
     It holds whole episodes, or with `num_steps` a segment of that many rows. `critic(obs)` gives V, Q or a
     dictionary for one observation. Its randomness comes from `key`, or else from `seed`, by default 0.
+    Each run of `group_size` episodes shares a start. `reference` is the reference policy's parameters, by
+    default `params`.
     """
-    rows = None if num_steps is None else checks.count("num_steps", num_steps)
+    rows = checks.optional_count("num_steps", num_steps)
+    collector = collector_for(
+        checks.count("num_envs", num_envs), rows, checks.optional_count("group_size", group_size)
+    )
+    if reference is not None:
+        require_like("reference", reference, params)
     with float32():
-        env = make_env(env)
-        policy, collector = as_function(policy), collector_for(checks.count("num_envs", num_envs), rows)
+        env, policy = make_env(env), as_function(policy)
         check_horizon(None if collector.resets else env.horizon)
         codes = [env_code(env)]
         if not is_built_in((policy, critic)):
@@ -56,6 +65,7 @@ def sample_batch(
             return _sample(
                 env,
                 params,
+                reference,
                 key,
                 gamma if isinstance(gamma, jax.core.Tracer) else checks.number("gamma", gamma, 0, 1),
                 policy=policy,
@@ -83,6 +93,7 @@ def _read_key(key: Any, seed: Any) -> Array:
 def _sample(
     env: Env,
     params: Any,
+    reference: Any,
     key: Array,
     gamma: Array,
     *,
@@ -96,8 +107,19 @@ def _sample(
     act = functools.partial(policy, params)
     _, trajectory = collector.draw(act, env, collector.start(env, start_key), rollout_key)
     batch = to_batch(
-        trajectory, act, critic, gamma=gamma, key=key, discount_steps=discount_steps, bootstrap=bootstrap
+        trajectory,
+        act,
+        critic,
+        gamma=gamma,
+        key=key,
+        discount_steps=discount_steps,
+        bootstrap=bootstrap,
+        group_size=collector.group_size,
     )
+    anchor = batch.distribution
+    if reference is not None:
+        anchor = at_steps(trajectory, functools.partial(policy, reference), batch.obs)
+    batch = with_reference(batch, anchor)
     needed = sum(map(size_in_bytes, jax.tree.leaves(jax.eval_shape(lambda: batch))))
     check_memory("This batch", needed, default_device(), "Lower num_envs or num_steps.")
     return batch

@@ -5,16 +5,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import Configured
 from pg_jax._util.trees import over_steps
 from pg_jax._xla.compiling import for_any_caller, is_traced
 from pg_jax.batch import Batch
+from pg_jax.collect.assembly import with_policy
 from pg_jax.estimators.declaration import as_estimator
 from pg_jax.policy import as_function
-from pg_jax.surrogate import batch_gradient
+from pg_jax.surrogate import batch_gradient, is_eager, marked
 from pg_jax.types import Collector, Params, Policy
 
 
@@ -30,8 +29,7 @@ def estimate(estimator: Any, batch: Batch, policy: Any, params: Params) -> Param
 
 
 def _at_params(estimator: Configured, batch: Batch, policy: Policy, params: Params) -> Params:
-    current = jax.lax.stop_gradient(over_steps(functools.partial(policy, params), batch.obs))
-    batch = batch.replace(distribution=current, log_prob=current.log_prob(batch.action))
+    batch = with_policy(batch, over_steps(functools.partial(policy, params), batch.obs))
     return batch_gradient(estimator, batch, policy, params)
 
 
@@ -40,18 +38,9 @@ def whole_episodes(estimator: Any) -> Any:
 
     `verify` then checks it on such batches alone, and algorithms that collect segments refuse it.
     """
-    if isinstance(estimator, str | Configured | functools.partial):
-        configured = as_estimator(estimator)
-        return configured.replace(function=whole_episodes(configured.function))
-    function: Callable[..., Any] = as_estimator(estimator).function
-
-    # A wrapper, so that marking a function that others use too leaves theirs alone.
-    @functools.wraps(function)
-    def marked(*args: Any, **settings: Any) -> Any:
-        return function(*args, **settings)
-
-    marked.needs_whole_episodes = True  # type: ignore[attr-defined]
-    return marked
+    return marked(
+        as_estimator(estimator) if isinstance(estimator, str) else estimator, "needs_whole_episodes"
+    )
 
 
 def needs_whole_episodes(estimator: Configured) -> bool:
@@ -60,14 +49,24 @@ def needs_whole_episodes(estimator: Configured) -> bool:
     def is_marked(function: Callable[..., Any]) -> bool:
         return hasattr(function, "needs_whole_episodes")
 
-    return is_marked(inspect.unwrap(estimator.function, stop=is_marked))
+    mark = getattr(inspect.unwrap(estimator.function, stop=is_marked), "needs_whole_episodes", False)
+    return bool(mark(estimator.settings) if callable(mark) else mark)
 
 
 def require_fit(estimator: Configured, collector: Collector) -> None:
     """Refuses an estimator that cannot use the collector's batches."""
     if collector.resets and needs_whole_episodes(estimator):
         raise InputError(
-            f"{estimator.name} is marked with pg.whole_episodes, but these batches are {collector.kind}, "
-            "which run on through resets. Use whole episodes, as pg.reinforce does, or make it stop at "
-            "resets with batch.continues and drop the mark."
+            f"{estimator.name} needs whole episodes (pg.whole_episodes), but these batches are "
+            f"{collector.kind}, which run on through resets. Use whole episodes, as pg.reinforce does, or "
+            "make it stop at resets with batch.continues and drop the mark."
+        )
+
+
+def require_traceable(estimator: Configured) -> None:
+    """Refuses an eager estimator, where one has to be compiled."""
+    if is_eager(estimator):
+        raise InputError(
+            f"{estimator.name} runs eagerly, through pg.from_numpy or pg.from_torch, so it works in verify "
+            "and compare alone. Training and probes are compiled: write it with jax.numpy for them."
         )

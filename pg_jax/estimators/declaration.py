@@ -31,6 +31,8 @@ class Declaration:
         off_policy: It stays unbiased when another policy, which covers this one, acted.
         randomized: It uses `batch.key`.
         needs_q: It reads `batch.q_values`, and so needs discrete actions.
+        objective: What it is meant for, if not the return: an objective in terms of its own settings.
+        shared_start: The episodes that it compares must share a start.
         note: Anything else that a reader should know.
     """
 
@@ -44,6 +46,8 @@ class Declaration:
     randomized: bool = False
     needs_q: bool = False
     note: str = ""
+    objective: str | None = None
+    shared_start: bool = False
 
 
 def declare(weight: str, **conditions: Any) -> Callable[[Function], Function]:

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from pg_jax._util.trees import over_steps, take
 from pg_jax.batch import Batch, forward_sum, returns
 from pg_jax.collect.packing import most
-from pg_jax.estimators.columns import need_two_episodes, sum_of_others
+from pg_jax.estimators.columns import need_two_episodes, sum_of_others, within_groups
 from pg_jax.estimators.declaration import declare
 from pg_jax.policy import as_function
 from pg_jax.surrogate import gradient_estimator
@@ -23,10 +23,11 @@ from pg_jax.types import Policy
     min_batch=2,
     note="`per_parameter=True` weights by each coordinate's own square.",
 )
+@within_groups
 @gradient_estimator
 def optimal_baseline(batch: Batch, policy: Policy, params: Any, *, per_parameter: bool = False) -> Any:
     """The least-variance baseline (Greensmith et al., 2004), or one for each parameter (Peters and Schaal,
-    2008), estimated in each row from the other columns. Returns a pytree like `params`."""
+    2008), estimated in each row from the group's other columns. Returns a pytree like `params`."""
     size = need_two_episodes("optimal_baseline", batch)
     flat, unravel = ravel_pytree(params)
     score = jax.grad(lambda flat, obs, action: policy(unravel(flat), obs).log_prob(action))

@@ -4,7 +4,13 @@ import jax
 import jax.numpy as jnp
 
 from pg_jax.batch import Batch, Weights, backward_sum, forward_sum, returns
-from pg_jax.estimators.columns import need_two_episodes, sum_of_others
+from pg_jax.estimators.columns import (
+    compared_returns,
+    has_outcome_setting,
+    need_two_episodes,
+    sum_of_others,
+    within_groups,
+)
 from pg_jax.estimators.declaration import declare
 
 
@@ -32,12 +38,17 @@ def baseline(batch: Batch) -> Weights:
     return batch.step_weight * (returns(batch) - batch.value)
 
 
-@declare("`G_t` less the other episodes' mean", min_batch=2)
-def leave_one_out(batch: Batch) -> Weights:
-    """G_t less the mean of the other columns' returns in the same row: weights [T, B]."""
+@declare("`G_t` less the mean of the group's other episodes (RLOO)", min_batch=2)
+@within_groups
+@has_outcome_setting
+def leave_one_out(batch: Batch, *, outcome: bool = False) -> Weights:
+    """G_t less the mean of the group's other returns in the same row: weights [T, B].
+
+    With `outcome`, every step gets G_0 less the others' mean, as in RLOO (Ahmadian et al., 2024).
+    """
     others = need_two_episodes("leave_one_out", batch) - 1
-    to_go = returns(batch)
-    return batch.step_weight * (to_go - sum_of_others(to_go, axis=1) / others)
+    paid, factor = compared_returns(batch, outcome)
+    return factor * (paid - sum_of_others(paid, axis=1) / others)
 
 
 @declare("the undiscounted sum of `L + 1` rewards, with `P(L >= k) = gamma^k`", randomized=True)

@@ -1,5 +1,6 @@
 """Ascent on the exact gradient: the curve that an estimator with no noise would give."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +11,8 @@ from pg_jax._util.checks import InputError, count, number
 from pg_jax._util.precision import float64, widen
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on, new_key, same_code
+from pg_jax.exact import evaluation
 from pg_jax.exact.curvature import natural_gradient
-from pg_jax.exact.evaluation import gradient, objective
 from pg_jax.exact.models.lqg import LQG
 from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.theorem import undiscounted_steps
@@ -36,6 +37,8 @@ def ascend(
     natural: bool = False,
     optimizer: Any = None,
     discount_steps: bool = True,
+    objective: Any = None,
+    reference: Any = None,
 ) -> Ascent:
     """Follow the exact gradient, or with `natural` the exact natural gradient, in float64.
 
@@ -45,17 +48,25 @@ def ascend(
         optimizer: An optax function of the learning rate, such as `optax.adam`, or a finished optimizer.
             By default the steps are plain: `params + learning_rate * gradient`.
         discount_steps: False follows the field that leaves out `gamma^t`, and still reports the objective.
+        objective, reference: As in `pg.exact.objective`, for the plain gradient.
     """
     updates = count("updates", updates, 0)
     if natural and not discount_steps:
         raise InputError("The natural gradient is that of the objective, so it needs discount_steps=True.")
+    aim = {"objective": objective, "reference": reference}
+    if objective is not None and (natural or not discount_steps):
+        raise InputError(
+            "With an objective, ascend follows its plain gradient: leave natural and discount_steps out."
+        )
     if optimizer is None or callable(optimizer):
         optimizer = (optimizer or optax.sgd)(number("learning_rate", learning_rate, 0))
     elif learning_rate is not None:
         raise InputError(
             "This optimizer has its own learning rate. Pass optax.adam itself, or no learning_rate."
         )
-    direction: Any = natural_gradient if natural else gradient if discount_steps else undiscounted_steps
+    direction: Any = functools.partial(evaluation.gradient, **aim)
+    if natural or not discount_steps:
+        direction = natural_gradient if natural else undiscounted_steps
 
     @jit
     def update(params: Any, state: Any, uphill: Any) -> tuple[Any, Any]:
@@ -63,12 +74,12 @@ def ascend(
         return optax.apply_updates(params, changes), state
 
     params = widen(params)
-    curve = [objective(mdp, policy, params, gamma=gamma)]
+    curve = [evaluation.objective(mdp, policy, params, gamma=gamma, **aim)]
     with float64():
         state, key = optimizer.init(params), new_key()
         for _ in range(updates):
             uphill = direction(mdp, policy, params, gamma=gamma)
             with keyed_on(key):
                 params, state = update(params, state, uphill)
-            curve.append(objective(mdp, policy, params, gamma=gamma))
+            curve.append(evaluation.objective(mdp, policy, params, gamma=gamma, **aim))
     return Ascent(widen(params), np.array(curve))

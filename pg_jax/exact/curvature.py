@@ -13,7 +13,7 @@ from pg_jax._util.precision import float64
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on
 from pg_jax.exact.chain import Chain
-from pg_jax.exact.differentiable import Objective
+from pg_jax.exact.differentiable import Differentiable
 from pg_jax.exact.evaluation import normalizer
 from pg_jax.exact.models import tables
 from pg_jax.exact.models.lqg import LQG
@@ -41,7 +41,7 @@ def hessian(
             code = objective.code
         else:
             at_states = StatePolicy(mdp, policy, params)
-            objective, code = Objective.of(at_states, gamma, tail), at_states.code
+            objective, code = Differentiable.of(at_states, gamma, tail), at_states.code
         with keyed_on(code):
             return normalizer(gamma, normalized) * np.asarray(_hessian(objective, parameters.tree))
 

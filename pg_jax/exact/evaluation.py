@@ -5,14 +5,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from pg_jax._util.checks import number
-from pg_jax._xla.tracing import keyed_on
+from pg_jax._util.checks import InputError, number
+from pg_jax._xla.tracing import keyed_on, new_key
 from pg_jax.exact.chain import Chain, time_table
-from pg_jax.exact.differentiable import Objective
+from pg_jax.exact.differentiable import Differentiable
 from pg_jax.exact.models.lqg import LQG
 from pg_jax.exact.models.mdp import TabularMDP
+from pg_jax.exact.objectives import Evaluation, reference_table, require_no_tail, require_reference
 from pg_jax.exact.policies import StatePolicy, gradient_of
+from pg_jax.fingerprints import is_built_in
 from pg_jax.limits import check_horizon
+from pg_jax.objectives.reading import read_objective
+from pg_jax.types import Objective
 
 
 def objective(
@@ -23,6 +27,8 @@ def objective(
     gamma: float,
     normalized: bool = False,
     tail: Any = None,
+    objective: Any = None,
+    reference: Any = None,
 ) -> Any:
     """`J = E sum_t gamma^t r_t`, up to the MDP's horizon if it has one: a scalar.
 
@@ -33,15 +39,18 @@ def objective(
         gamma: The discount. With no horizon, 1 needs episodes that are certain to end.
         normalized: Multiply by `1 - gamma`.
         tail: Frozen values [S], paid at the time limit: the target of `time_limit="bootstrap"`.
+        objective: One of `pg.objectives`, in place of the return. It needs a `TabularMDP`.
+        reference: The reference policy's parameters, a pytree like `params`.
     """
-    scale = normalizer(gamma, normalized)
+    scale, wanted = normalizer(gamma, normalized), _read(objective, mdp, reference)
     if isinstance(mdp, LQG):
         return scale * mdp.objective(policy, params, gamma=gamma, tail=tail)
     at_states = StatePolicy(mdp, policy, params)
+    table = reference_table(at_states, reference)
     if at_states.params.traced:
         with keyed_on(at_states.code):
-            return scale * Objective.of(at_states, gamma, tail)(at_states.params.tree)
-    return scale * (mdp.initial @ at_states.chain(gamma, tail).values())
+            return scale * _traced(at_states, gamma, tail, wanted, table)(at_states.params.tree)
+    return scale * Evaluation(wanted, mdp, at_states.logits, table, gamma, tail).value
 
 
 def gradient(
@@ -52,21 +61,40 @@ def gradient(
     gamma: float,
     normalized: bool = False,
     tail: Any = None,
+    objective: Any = None,
+    reference: Any = None,
 ) -> Any:
     """The gradient of `objective`, which has the same arguments: a pytree like `params`.
 
     By the adjoint method: one pass for the values, one for the visits, and one back through the policy.
     """
-    scale = normalizer(gamma, normalized)
+    scale, wanted = normalizer(gamma, normalized), _read(objective, mdp, reference)
     if isinstance(mdp, LQG):
         return jax.tree.map(lambda leaf: scale * leaf, mdp.gradient(policy, params, gamma=gamma, tail=tail))
     at_states = StatePolicy(mdp, policy, params)
+    table = reference_table(at_states, reference)
     if at_states.params.traced:
-        with keyed_on(at_states.code):
-            uphill = gradient_of(Objective.of(at_states, gamma, tail), at_states.params.tree)
+        with keyed_on(at_states.code, "" if is_built_in(wanted) else new_key()):
+            uphill = gradient_of(_traced(at_states, gamma, tail, wanted, table), at_states.params.tree)
         return jax.tree.map(lambda leaf: scale * leaf, uphill)
-    chain = at_states.chain(gamma, tail)
-    return at_states.pull_back(scale * chain.logit_gradient(chain.gamma))
+    return at_states.pull_back(
+        scale * Evaluation(wanted, mdp, at_states.logits, table, gamma, tail).logit_gradient
+    )
+
+
+def _read(objective: Any, mdp: TabularMDP | LQG, reference: Any) -> Objective | None:
+    wanted = read_objective(objective)
+    if wanted is not None and isinstance(mdp, LQG):
+        raise InputError(f"{wanted.name} has an exact value on a TabularMDP, but not on an LQG.")
+    require_reference(wanted, reference)
+    return wanted
+
+
+def _traced(
+    at_states: StatePolicy, gamma: float, tail: Any, wanted: Objective | None, reference: np.ndarray | None
+) -> Differentiable:
+    require_no_tail(wanted, tail)
+    return Differentiable.of(at_states, gamma, tail).aimed_at(wanted, at_states.mdp, reference)
 
 
 def values(

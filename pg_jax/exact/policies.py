@@ -1,7 +1,7 @@
 """A policy at every state of an MDP, in float64: its probabilities, its scores, and the chain rule."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -63,11 +63,15 @@ class StatePolicy:
 
     def chain(self, gamma: float, tail: Any = None) -> Chain:
         """The Markov chain under this policy."""
+        return Chain(self.mdp, softmax(self.logits, axis=1), number("gamma", gamma, 0, 1), tail)
+
+    @cached_property
+    def logits(self) -> np.ndarray:
+        """[S, A], and 0 in terminal states."""
         if self.params.traced:
             raise InputError(
                 "Of the exact routines, only objective and gradient run under jit, grad or vmap."
             )
-        gamma = number("gamma", gamma, 0, 1)
         logits = np.where(self.mdp.terminal[:, None], 0, self._at_all_states(all_logits))
         if not (usable := np.isfinite(logits.max(axis=1))).all():
             state = usable.argmin()
@@ -75,7 +79,7 @@ class StatePolicy:
                 f"The policy's logits in state {state} are {logits[state]}. They must be finite, or -inf to "
                 "mask an action, and leave one action unmasked."
             )
-        return Chain(self.mdp, softmax(logits, axis=1), gamma, tail)
+        return logits
 
     def pull_back(self, cotangent: np.ndarray) -> Any:
         """`sum_{s,a} cotangent[s, a] * grad logits[s, a]`, a pytree like the parameters."""

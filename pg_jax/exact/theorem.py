@@ -19,7 +19,7 @@ from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on, new_key, same_code
 from pg_jax.exact import evaluation
 from pg_jax.exact.chain import Chain, reached
-from pg_jax.exact.differentiable import Objective
+from pg_jax.exact.differentiable import Differentiable
 from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import StatePolicy, derivative, gradient_of
 from pg_jax.exact.variance import moments
@@ -31,7 +31,7 @@ def autodiff(mdp: TabularMDP, policy: Any, params: Any, *, gamma: float) -> Any:
     """Line 1: `J = E sum_t gamma^t r_t`, differentiated by JAX through the dynamics."""
     at_states = StatePolicy(mdp, policy, params)
     with float64(), keyed_on(at_states.code):
-        return widen(gradient_of(Objective.of(at_states, gamma), at_states.params.tree))
+        return widen(gradient_of(Differentiable.of(at_states, gamma), at_states.params.tree))
 
 
 def likelihood_ratio(mdp: TabularMDP, policy: Any, params: Any, *, gamma: float) -> Any:

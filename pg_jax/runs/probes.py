@@ -1,11 +1,10 @@
 """Probes: several estimators measured along training, on the batches that the run would train on next."""
 
-import dataclasses
 import functools
 import inspect
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,41 +17,26 @@ from pg_jax._util.checks import InputError
 from pg_jax._util.configured import Configured
 from pg_jax._util.precision import float64, widen
 from pg_jax._util.trees import take
-from pg_jax._xla.compiling import jit
-from pg_jax._xla.tracing import current_key
-from pg_jax.algorithms.base import Agent, Algorithm, State
-from pg_jax.algorithms.normalizers import ReturnScale, normalized_obs, reward_spread
+from pg_jax._xla.tracing import current_key, keyed_on
+from pg_jax.algorithms.base import Algorithm, State
+from pg_jax.algorithms.normalizers import ReturnScale, reward_spread
 from pg_jax.algorithms.policy_gradient import PolicyGradient
+from pg_jax.algorithms.reference import read_reference, reference_for
 from pg_jax.batch import Batch
-from pg_jax.critics import prediction
-from pg_jax.distributions import Categorical, Distribution
+from pg_jax.collect.collectors import collector_for
 from pg_jax.envs import Env
 from pg_jax.estimators import labelled
-from pg_jax.estimators.application import require_fit
+from pg_jax.estimators.application import require_fit, require_traceable
 from pg_jax.estimators.declaration import several
-from pg_jax.exact.differentiable import Objective
-from pg_jax.exact.models.mdp import TabularMDP
-from pg_jax.exact.policies import StatePolicy
+from pg_jax.exact.differentiable import Differentiable
 from pg_jax.exact.tabulation.tabulate import tabulate
-from pg_jax.fingerprints import is_built_in
+from pg_jax.fingerprints import code_of, is_built_in
+from pg_jax.objectives.reading import read_objective, require_batches_for
+from pg_jax.runs.exact_probes import Measurement, exact_results, tables_of
 from pg_jax.storage.identity import describe, digest
 from pg_jax.storage.parts import batch_of, estimator_code
 from pg_jax.surrogate import batch_gradient, fields_read
-from pg_jax.types import Policy
-
-# Numbers that the exact gradients of the runs of one call may hold at once.
-_EXACT_ENTRIES = 2**24
-
-
-class Measurement(NamedTuple):
-    """Of one run: the `mean` [K, P] and `variance` [K] of the estimates, and all that its target needs."""
-
-    mean: Any
-    variance: Any
-    agent: Agent
-    critic_params: Any
-    spread: Any
-    gamma: Any
+from pg_jax.types import EpisodeObjective, Objective, StepObjective
 
 
 class Probe:
@@ -67,7 +51,8 @@ class Probe:
 
     Where `tabulate` can table the environment, there are also:
 
-    - `exact_return` and `exact_objective`: the expected return, undiscounted and discounted.
+    - `exact_return`: the expected undiscounted return.
+    - `exact_objective`: the value of the objective, which by default is the discounted return.
     - `exact_gradient_norm`.
     - `probe_error` [K]: the mean squared distance of one batch's estimate from the exact gradient. For
       segments that is first multiplied by the mean number of episodes in a column.
@@ -78,19 +63,33 @@ class Probe:
             with gets the run's settings, such as a grid's, unless it comes with settings of its own.
         episodes: How many columns to draw at each point. They are streamed, so memory does not grow.
         batch_size: Columns in one estimate. By default the run's `num_envs`.
+        objective: One of `pg.objectives`, whose gradient is the exact one. By default the run's.
+        reference: The reference policy's parameters. By default the run's, which is its initial policy.
     """
 
-    def __init__(self, estimators: Any, *, episodes: int = 256, batch_size: int | None = None) -> None:
+    def __init__(
+        self,
+        estimators: Any,
+        *,
+        episodes: int = 256,
+        batch_size: int | None = None,
+        objective: Any = None,
+        reference: Any = None,
+    ) -> None:
         if not isinstance(estimators, Mapping):
             estimators = several(estimators)
         self.estimators = labelled(estimators)
         self.labels = list(self.estimators)
+        for estimator in self.estimators.values():
+            require_traceable(estimator)
+        self.objective, self.reference = read_objective(objective), read_reference("reference", reference)
+        self._has_objective = objective is not None
         given = estimators.values() if isinstance(estimators, Mapping) else estimators
         is_set = [isinstance(each, Configured | functools.partial) for each in given]
         self._bare = [label for label, has_settings in zip(self.labels, is_set) if not has_settings]
         self.batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
         self.episodes = checks.count("episodes", episodes, 2 * (self.batch_size or 1))
-        self._objectives: dict[Any, Objective | None] = {}
+        self._tables: dict[Any, Differentiable | None] = {}
         self._tabulating = threading.Lock()
 
     def __eq__(self, other: object) -> bool:
@@ -101,27 +100,45 @@ class Probe:
         return hash(self._identity())
 
     def _identity(self) -> tuple[Any, ...]:
-        return jax.tree.structure(list(self.estimators.values())), tuple(self.labels), digest(self.describe())
+        parts = [*self.estimators.values(), self.objective]
+        return jax.tree.structure(parts), tuple(self.labels), digest(self.describe())
 
     def describe(self) -> Any:
         """What makes this probe the same as another, as JSON."""
         sizes = {"episodes": self.episodes, "batch_size": self.batch_size}
-        return describe({"estimators": self.estimators, "bare": self._bare, **sizes})
+        aims: dict[str, Any] = {"objective": self.objective or "return"} if self._has_objective else {}
+        aims |= {} if self.reference is None else {"reference": self.reference}
+        return describe({"estimators": self.estimators, "bare": self._bare, **sizes, **aims})
 
     def prepare(self, algorithm: Algorithm, env: Env) -> None:
         """Refuses what cannot be probed. Tracing `measure` refuses the rest."""
         if not isinstance(algorithm, PolicyGradient):
             raise InputError(f"Probes measure policy gradients, and {algorithm.name} has none.")
+        collector = algorithm.replace(num_envs=self.batch_size or algorithm.num_envs).collector
         for estimator in self.estimators.values():
-            require_fit(estimator, algorithm.collector)
+            require_fit(estimator, collector)
+        objective = self._objective(algorithm)
+        if algorithm.normalize_rewards and isinstance(objective, StepObjective):
+            raise InputError("A probe's penalty is in the units of the rewards. Set normalize_rewards=False.")
+        if isinstance(objective, EpisodeObjective):
+            # Its exact value is of interest even along a run whose groups are too small to estimate it.
+            require_batches_for(objective, collector_for(0, collector.resets or None), algorithm.time_limit)
+            self._tables_for(algorithm, env)
 
     def code(self, algorithm: PolicyGradient, env: Env, state: State) -> str:
         """The estimators' fingerprints, from the shapes of a run."""
         own = [each for each in self._for_run(algorithm).values() if not is_built_in(each)]
         if not own:
             return ""
+        state = state.replace(memory=state.memory._replace(reference=state.agent))
         batch = _batch.eval_shape(algorithm, env, state, self.batch_size)
         return "".join(estimator_code(algorithm.replace(estimator=each), env, state, batch) for each in own)
+
+    def with_reference(self, algorithm: PolicyGradient, env: Env, state: State, run_key: Array) -> State:
+        """`state` with the probe's reference policy. A run that keeps none has it made again from its key."""
+        given = algorithm.reference if self.reference is None else self.reference
+        reference = reference_for(algorithm.first_agent(run_key, env), given)
+        return state.replace(memory=state.memory._replace(reference=reference))
 
     def measure(self, algorithm: PolicyGradient, env: Env, state: State, key: Array) -> Measurement:
         """One run's moments, by Welford's update. It is pure, and is vmapped over a chunk's runs."""
@@ -153,7 +170,9 @@ class Probe:
         _, mean, squares = jax.lax.fori_loop(0, count, add, (state.position, *zeros))
         critic_params = None if network is None else memory.critic.params
         gamma = jnp.asarray(algorithm.gamma)
-        return Measurement(mean, squares / (count - 1), state.agent, critic_params, spread, gamma)
+        objective = jax.tree.map(jnp.asarray, self._objective(algorithm))
+        aims = None if objective is None else memory.reference, objective
+        return Measurement(mean, squares / (count - 1), state.agent, critic_params, spread, gamma, *aims)
 
     def results(
         self, found: Measurement, setups: Sequence[tuple[PolicyGradient, Env]], setup_of: np.ndarray
@@ -165,16 +184,17 @@ class Probe:
         # The mean of n estimates has a variance of its own, which is no signal.
         signal = np.maximum(np.sum(mean**2, axis=2) - variance / count, 0)
         results = {"probe_variance": variance, "probe_snr": _ratio(signal, variance)}
-        objectives = [self._objective(*setup) for setup in setups]
-        if all(objective is None for objective in objectives):
+        tables = [self._tables_for(*setup) for setup in setups]
+        if all(table is None for table in tables):
             return results
 
         totals, gradient = np.full((len(mean), 3), np.nan), np.full_like(mean[:, 0], np.nan)
-        for objective in {id(each): each for each in objectives if each is not None}.values():
-            runs = np.flatnonzero(np.array([each is objective for each in objectives])[setup_of])
+        code = current_key() + self._objective_code(algorithm, env)
+        for table in {id(each): each for each in tables if each is not None}.values():
+            runs = np.flatnonzero(np.array([each is table for each in tables])[setup_of])
             of_runs = jax.tree.map(lambda x, runs=runs: x[runs], found._replace(mean=None, variance=None))
-            with float64():
-                totals[runs], gradient[runs] = _exact(algorithm, env, objective, of_runs)
+            with float64(), keyed_on(code):
+                totals[runs], gradient[runs] = exact_results(algorithm, env, table, of_runs)
         undiscounted, discounted, length = totals.T
         collector, norm = algorithm.collector, np.linalg.norm(gradient, axis=1)
         target = gradient * (collector.rows(env) / length[:, None] if collector.resets else 1)
@@ -194,26 +214,48 @@ class Probe:
     def _for_run(self, algorithm: PolicyGradient) -> dict[str, Configured]:
         """The estimators, with the run's settings in the one that is its own and was given none."""
         own = algorithm.estimator
-        trained = inspect.unwrap(own.function)
+
+        def is_trained(function: Any) -> bool:
+            return inspect.unwrap(own.function, stop=lambda inner: inner is function) is function
+
+        def as_trained(each: Configured) -> Configured:
+            leaves = {name: own.settings[name] for name in each.leaves}
+            return each.replace(
+                leaves=leaves, static=tuple((name, own.settings[name]) for name, _ in each.static)
+            )
+
         return {
-            label: each.replace(leaves=own.leaves, static=own.static)
-            if label in self._bare and each.function in (own.function, trained)
-            else each
+            label: as_trained(each) if label in self._bare and is_trained(each.function) else each
             for label, each in self.estimators.items()
         }
 
-    def _objective(self, algorithm: PolicyGradient, env: Env) -> Objective | None:
+    def _objective(self, algorithm: PolicyGradient) -> Objective | None:
+        return self.objective if self._has_objective else algorithm.objective
+
+    def _objective_code(self, algorithm: PolicyGradient, env: Env) -> str:
+        """The fingerprint of an objective of the user's."""
+        tables = None if is_built_in(self._objective(algorithm)) else self._tables_for(algorithm, env)
+        if tables is None or tables.of_episodes is None:
+            return ""
+        with float64():
+            return code_of(tables.of_episodes, tables.reward, tables.reward)
+
+    def _tables_for(self, algorithm: PolicyGradient, env: Env) -> Differentiable | None:
         """The environment's tables, with no policy yet; None if it has none or its return may be infinite."""
         limit = env.horizon or (None if algorithm.collector.resets else algorithm.num_steps)
         values = (np.asarray(x).tobytes() for x in jax.tree.leaves(env))
-        identity = (current_key(), env.env, env.layout, limit, *values)
+        objective = self._objective(algorithm)
+        aim = (objective, float(algorithm.gamma)) if isinstance(objective, EpisodeObjective) else (None, 1.0)
+        identity = (current_key(), env.env, env.layout, limit, *aim, *values)
         with self._tabulating:
-            if identity not in self._objectives:
+            if identity not in self._tables:
                 try:
-                    self._objectives[identity] = _tables_of(tabulate(env).replace(horizon=limit))
+                    mdp = tabulate(env).replace(horizon=limit)
+                    tables = tables_of(mdp)
                 except InputError:
-                    self._objectives[identity] = None
-            return self._objectives[identity]
+                    tables = None
+                self._tables[identity] = tables and tables.replace(gamma=aim[1]).aimed_at(aim[0], mdp, None)
+            return self._tables[identity]
 
 
 def _resized(algorithm: PolicyGradient, state: State, size: int) -> tuple[PolicyGradient, State]:
@@ -230,57 +272,6 @@ def _batch(algorithm: PolicyGradient, env: Env, state: State, size: int | None) 
     """Jitted only so that its shapes are kept."""
     algorithm, state = (algorithm, state) if size is None else _resized(algorithm, state, size)
     return batch_of(algorithm, env, state)
-
-
-def _uniform(logits: Array, obs: Any) -> Categorical:
-    return Categorical(logits)
-
-
-def _tables_of(mdp: TabularMDP) -> Objective:
-    uniform = StatePolicy(mdp, _uniform, np.zeros(mdp.num_actions))
-    objective = Objective.of(uniform, 1.0)
-    if mdp.horizon is None:
-        return objective
-    # A time limit that no episode reaches would only cost time.
-    longest = sum(1 for _ in uniform.chain(1.0).visits_by_time(1.0))
-    return objective.replace(horizon=min(mdp.horizon, longest + 1))
-
-
-@dataclasses.dataclass(frozen=True)
-class _AgentPolicy:
-    """A policy whose parameters are a whole `Agent`, so that new moments compile nothing."""
-
-    policy: Policy
-
-    def __call__(self, agent: Agent, obs: Any) -> Distribution:
-        return self.policy(agent.params, normalized_obs(agent.obs_moments, obs))
-
-
-@jit
-def _exact(algorithm: PolicyGradient, env: Env, tables: Objective, runs: Measurement) -> tuple[Array, Array]:
-    """For N runs: the return, the discounted return and the mean length [N, 3], and the gradient [N, P]."""
-    policy = _AgentPolicy(algorithm.policy_function(env))
-    tables = tables.replace(policy=policy)
-    bootstraps = algorithm.time_limit == "bootstrap" and not env.traits.limit_is_end
-
-    def of_run(run: Measurement) -> tuple[Array, Array]:
-        agent, tail = run.agent, tables.tail
-        if bootstraps and run.critic_params is not None:
-            critic = functools.partial(algorithm.critic_network(env, agent.params).apply, run.critic_params)
-
-            def value(obs: Any) -> Array:
-                return prediction(critic(normalized_obs(agent.obs_moments, obs)), policy(agent, obs))["value"]
-
-            tail = tables.live * jnp.nan_to_num(run.spread * jax.vmap(value)(tables.observation))
-        discounted = tables.replace(gamma=run.gamma)
-        gradient = jax.grad(lambda params: discounted.replace(tail=tail)(agent._replace(params=params)))
-        # An episode that starts in a terminal state still takes a row.
-        length = tables.replace(reward=jnp.ones_like(tables.reward))(agent) + tables.initial @ ~tables.live
-        totals = jnp.stack([tables(agent), discounted(agent), length])
-        return totals, ravel_pytree(gradient(agent.params))[0]
-
-    at_once = _EXACT_ENTRIES // ((tables.horizon or 1) * tables.probability.size)
-    return jax.lax.map(of_run, runs, batch_size=max(1, min(at_once, len(runs.gamma))))
 
 
 def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:

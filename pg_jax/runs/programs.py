@@ -105,7 +105,9 @@ def probing_program(batching: Batching, probe: Any, code: str) -> Program:
     loop = batching.loop
 
     def measure(leaves: list[Array], state: State, seed: Array, point: Array) -> Any:
-        return probe.measure(*loop.structure.tree.unflatten(leaves), state, key_of(seed, PROBING, point))
+        algorithm, env = loop.structure.tree.unflatten(leaves)
+        state = probe.with_reference(algorithm, env, state, key_of(seed))
+        return probe.measure(algorithm, env, state, key_of(seed, PROBING, point))
 
     return batching.program(measure, (loop.state, True), (SEED, True), (SEED, False), code=code)
 

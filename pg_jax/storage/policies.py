@@ -30,12 +30,19 @@ from pg_jax.storage.identity import describe, digest
 from pg_jax.storage.manifest import read_manifest
 from pg_jax.storage.parts import acting_code, evaluation_code
 from pg_jax.storage.results import Layout, Values
+from pg_jax.token_policy import TokenPolicy
 
 _IN_A_FOLDER = "policy.npz"
 _BLUEPRINTS = POLICY + "recipes"
 _NETWORKS = {
     kind.__name__: kind
-    for kind in (networks.MLP, networks.SoftmaxPolicy, networks.GaussianPolicy, networks.TablePolicy)
+    for kind in (
+        networks.MLP,
+        networks.SoftmaxPolicy,
+        networks.GaussianPolicy,
+        networks.TablePolicy,
+        TokenPolicy,
+    )
 }
 
 

@@ -90,6 +90,14 @@ class TabularMDP(PlainEnvironment):
             )
         return mdp
 
+    def penalized(self, penalty: np.ndarray) -> Self:
+        """The same with `penalty` [S, A] taken off the rewards."""
+        mdp, penalty = copy.copy(self), penalty * ~self.terminal[:, None]
+        mdp._reward = self._reward - (penalty if self._reward.ndim == 2 else penalty[:, :, None])
+        mdp.outcome_reward = np.broadcast_to(np.atleast_3d(mdp._reward), self.probability.shape)
+        mdp.mean_reward = self.mean_reward - penalty
+        return mdp
+
     def _set_dynamics(self, name: str, *arrays: np.ndarray) -> None:
         self.next_state, probability, self._reward, self.terminal = arrays
         self.num_states, self.num_actions, _ = probability.shape
