@@ -89,10 +89,11 @@ class Batch(struct.PyTreeNode):
         """The critic's value of every action. Needs discrete actions and a Q critic."""
         if "q_values" not in self.critic:
             discrete = jnp.issubdtype(self.action.dtype, jnp.integer)
+            kind = "multi-discrete" if discrete else "continuous"
             raise InputError(
                 "batch.q_values needs a critic with one output for each action, such as critic='q'."
-                if discrete
-                else "batch.q_values lists every action, so it needs discrete actions; these are continuous."
+                if discrete and self.action.ndim == 2
+                else f"batch.q_values lists every action, so it needs discrete actions; these are {kind}."
             )
         return self.critic["q_values"]
 

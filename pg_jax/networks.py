@@ -7,10 +7,11 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pg_jax._util.checks import InputError
-from pg_jax.distributions import Categorical, Gaussian
+from pg_jax.distributions import Categorical, Distribution, Gaussian, MultiCategorical
 
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "swish": jax.nn.swish}
 
@@ -75,16 +76,21 @@ class MLP(nn.Module):
 
 
 class SoftmaxPolicy(nn.Module):
-    """A `Categorical` with logits [num_actions] from an `MLP`. It starts nearly uniform."""
+    """A `Categorical` with logits [num_actions] from an `MLP`. It starts nearly uniform.
 
-    num_actions: int
+    With a tuple of sizes it is a `MultiCategorical`.
+    """
+
+    num_actions: int | tuple[int, ...]
     hidden: tuple[int, ...] = (64, 64)
     activation: str = "tanh"
     channels: int = 0
 
     @nn.compact
-    def __call__(self, obs: Any) -> Categorical:
-        return Categorical(MLP(self.num_actions, self.hidden, self.activation, self.channels, 0.01)(obs))
+    def __call__(self, obs: Any) -> Distribution:
+        sizes = self.num_actions
+        logits = MLP(int(np.sum(sizes)), self.hidden, self.activation, self.channels, 0.01)(obs)
+        return MultiCategorical(logits, sizes) if isinstance(sizes, tuple | list) else Categorical(logits)
 
 
 class GaussianPolicy(nn.Module):

@@ -80,11 +80,4 @@ class _CheckedPolicy:
         if isinstance(out, Gaussian):
             return out.replace(log_std=out.log_std + jnp.zeros_like(out.mean))
         mask = action_mask(obs)
-        if mask is not None and isinstance(out, Categorical):
-            if jnp.size(mask) != out.logits.size:
-                raise InputError(
-                    f"The observation's {ACTION_MASK} has shape {jnp.shape(mask)}, but needs one entry "
-                    f"for each of the policy's logits, {out.logits.shape}."
-                )
-            return out.replace(logits=jnp.where(mask.reshape(out.logits.shape) > 0, out.logits, -jnp.inf))
-        return out
+        return out if mask is None else out.masked(mask)

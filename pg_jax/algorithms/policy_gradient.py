@@ -209,7 +209,7 @@ class PolicyGradient(Algorithm):
                 Gaussian(mean, log_std) if squashed is None else squashed(mean, log_std, *env.action_bounds())
             )
 
-        return policy if env.num_actions else bounded
+        return bounded if env.actions.is_bounded else policy
 
     def critic_network(self, env: Env, params: Any) -> Any:
         """The critic's network, or None where there is none to train. `params` are the policy's."""
@@ -218,8 +218,10 @@ class PolicyGradient(Algorithm):
             bootstraps = self.collector.resets or self.time_limit == "bootstrap"
             read = fields_needed(self.estimator, self.policy_function(env), params, env, self.collector)
             network = critic_slot.needed_critic(read, bootstraps)
-        if network == "q" and env.num_actions is None:
-            raise InputError(f"critic='q' needs discrete actions, but those of {env.name} are continuous.")
+        if network == "q" and env.actions.number is None:
+            raise InputError(
+                f"critic='q' needs discrete actions, but those of {env.name} are {env.actions.kind}."
+            )
         return (
             self._mlp(1 if network == "value" else env.num_actions or 0)
             if isinstance(network, str)
@@ -307,12 +309,12 @@ class PolicyGradient(Algorithm):
         if self.policy is not None:
             return self.policy
         shape = (self.hidden, self.activation, self.channels)
-        if env.num_actions is None:
+        if env.actions.is_bounded:
             return GaussianPolicy(env.action_size, *shape, self.state_dependent_std)
-        return SoftmaxPolicy(env.num_actions, *shape)
+        return SoftmaxPolicy(env.actions.number or env.actions.sizes, *shape)
 
     def _coordinates(self, env: Env, params: Any) -> Coordinates:
-        if self.policy is not None or env.num_actions:
+        if self.policy is not None or not env.actions.is_bounded:
             return parameters_only(self._policy_network(env), params)
         low, high = env.action_bounds()
         if self.squash == "tanh":

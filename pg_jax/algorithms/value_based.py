@@ -94,7 +94,7 @@ class QLearning(Algorithm):
         if env.num_actions is None:
             raise InputError(
                 f"{self.name} takes the maximum over discrete actions, but those of {env.name} are "
-                "continuous. Use pg.ppo or another policy-gradient algorithm."
+                f"{env.actions.kind}. Use pg.ppo or another policy-gradient algorithm."
             )
         return self._mlp(env.num_actions) if self.policy is None else self.policy
 
