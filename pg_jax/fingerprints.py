@@ -4,6 +4,7 @@ A built-in part is not traced, and its code is "": it cannot change while the pr
 """
 
 import dataclasses
+import functools
 import numbers
 import types
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from pg_jax._util.precision import float32
 from pg_jax._xla.tracing import fingerprint
 from pg_jax.distributions import Distribution
 from pg_jax.envs import Env
+from pg_jax.envs.suites import Suite
 
 _LIBRARIES = ("pg_jax", "optax", "gymnax")
 _DEEPEST = 12
@@ -56,6 +58,8 @@ def code_of(function: Any, *args: Any) -> str:
 @float32()
 def env_code(env: Env, used: Callable[[Env], Any] | None = None) -> str:
     """Of the environment's reset, step and action bounds, or only of what is `used`, with its attributes."""
+    if isinstance(env.env, Suite) and env.env.is_fixed:
+        return _fixed_code(used or one_step, *_shapes(env))
     return fingerprint(_attributes if _is_from_gymnax(env.env) else used or one_step, env).code
 
 
@@ -80,6 +84,17 @@ def with_methods(result: Any) -> Any:
         except NotImplementedError:
             answers[name] = None
     return result, action, answers
+
+
+def _shapes(env: Env) -> tuple[Any, tuple[Any, ...]]:
+    leaves, tree = jax.tree.flatten(env)
+    return tree, tuple(jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) for x in leaves)
+
+
+@functools.lru_cache(128)
+def _fixed_code(used: Callable[[Env], Any], tree: Any, shapes: tuple[Any, ...]) -> str:
+    """Hashing a physics engine takes a while, so it is done once."""
+    return fingerprint(used, jax.tree.unflatten(tree, shapes)).code
 
 
 def _call(function: Any, *args: Any) -> Any:

@@ -1,10 +1,9 @@
 import flax.linen as nn
-import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gymnax.wrappers import LegacyStepAPIWrapper, LogWrapper, StickyActionWrapper
+from gymnax.wrappers import LogWrapper, StickyActionWrapper
 from scipy import stats
 
 import pg_jax as pg
@@ -130,7 +129,6 @@ def test_a_linen_module_with_list_fields_that_returns_logits_drops_in():
         ("Acrobot-v1", uniform, r"logits of shape \(3,\)"),
         ("Pendulum-v1", uniform, "needs a Gaussian"),
         (CLOCK, lambda params, obs: (obs, obs), "A policy must return"),
-        (LegacyStepAPIWrapper(gymnax.make("CartPole-v1")[0]), uniform, "as in gymnax 1.1"),
         (Scripted(3, lambda state, action: jnp.ones(2)), uniform, "one number is needed"),
         (pg.exact.short_corridor(), uniform, "need a time limit"),
     ],

@@ -14,7 +14,7 @@ from jax import Array
 from pg_jax._util.checks import InputError
 from pg_jax.distributions import Distribution
 from pg_jax.envs.actions import Actions, Bounds, Continuous
-from pg_jax.envs.protocol import FINAL, StepResult
+from pg_jax.envs.bridge import FINAL, Bridge, StepResult
 from pg_jax.envs.spaces import encoded
 from pg_jax.envs.unending import last_observation
 
@@ -43,6 +43,7 @@ class Traits:
         limit_is_end: The time limit is the task's natural end, though gymnax reports a truncation.
         traced_params: `step_env` can take all parameters as JAX arrays.
         dtypes: Of the leaves of (obs, state), where `reset` and `step` may differ in them.
+        costly_reset: A start is to be drawn only where an episode has ended.
         lasting: State that has a bearing on the steps outlasts an episode.
     """
 
@@ -56,6 +57,7 @@ class Traits:
     limit_is_end: bool
     traced_params: bool = True
     dtypes: tuple[Any, ...] | None = None
+    costly_reset: bool = False
     lasting: bool = False
 
 
@@ -165,6 +167,9 @@ class Env(struct.PyTreeNode):
         if not self.traits.plain_step:
             return self.env.step(key, state, action, self.params)
         params = self.array_params
+        if isinstance(self.env, Bridge):
+            obs, after, reward, terminated, truncated, _ = self.env.advance(key, state, action, params)
+            return obs, after, reward, terminated, truncated, {FINAL: obs}
         obs, after, reward, terminated, _ = self.env.step_env(key, state, action, params)
         return obs, after, reward, terminated, self.env.is_truncated(after, params), {FINAL: obs}
 

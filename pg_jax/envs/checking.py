@@ -14,13 +14,13 @@ from jax import Array
 from pg_jax._util.checks import InputError
 from pg_jax._xla.tracing import fingerprint, keyed_on, new_key, same_code
 from pg_jax.envs.adapter import Env
-from pg_jax.envs.protocol import FINAL, StepResult
+from pg_jax.envs.bridge import FINAL, StepResult
 from pg_jax.envs.trials import Trials
 
 _SAME_TYPES = "Its reset and its step must give states, and observations, of the same shapes and types."
 # By the words of an error in the first step: what it most likely means.
 _CAUSES = {
-    "values to unpack": "A step returns (obs, state, reward, terminated, truncated, info), as in gymnax 1.1.",
+    "values to unpack": "In gymnax 1.1, `step` returns (obs, state, reward, terminated, truncated, info).",
     "attribute 'time'": "Give its state a field `time` that counts the steps, or write its own is_truncated.",
     "attribute 'max_steps_in_episode'": "Give its parameters that field, or give it its own is_truncated.",
     "'NoneType'": "If max_steps_in_episode is None, make it a number: 2**31 - 1 means no limit.",
@@ -42,7 +42,7 @@ class _Program:
 @same_code()
 def checked(env: Env) -> Env:
     """`env` with the traits that its own code shows, or an `InputError`."""
-    with _explained(env.name):
+    with explained(env.name):
         try:
             code = _code(env)
         except _NEEDS_VALUE:
@@ -55,6 +55,19 @@ def checked(env: Env) -> Env:
     return env.with_traits(dtypes=dtypes, **trials.run(env.leaves))
 
 
+def with_types(env: Env) -> Env:
+    """`checked` for a suite's environment, whose adapter knows its endings. It compiles nothing."""
+    if env.env.is_fixed:
+        return env.with_traits(dtypes=_fixed_types(_Program((env.env, env.layout), env)))
+    with explained(env.name), keyed_on(new_key()):
+        return env.with_traits(dtypes=_common_types(env))
+
+
+@functools.lru_cache(128)
+def _fixed_types(program: _Program) -> tuple[Any, ...]:
+    return _common_types(program.env)
+
+
 @functools.lru_cache(128)
 def _examined(program: _Program) -> tuple[tuple[Any, ...], Trials]:
     dtypes = _common_types(program.env)
@@ -62,7 +75,8 @@ def _examined(program: _Program) -> tuple[tuple[Any, ...], Trials]:
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def explained(name: str) -> Iterator[None]:
+    """A block that turns the usual errors of a first step into an `InputError` with their cause."""
     try:
         yield
     except (TypeError, ValueError, AttributeError) as error:

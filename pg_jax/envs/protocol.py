@@ -1,6 +1,7 @@
 """What an environment must be, and what its class alone says about it."""
 
 import importlib.metadata
+import inspect
 from typing import Any, Protocol
 
 import jax
@@ -8,12 +9,9 @@ from jax import Array
 
 from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float32
+from pg_jax.envs.bridge import Bridge, StepResult
 
-FINAL = "final_observation"
 METHODS = ("reset", "step", "action_space")
-
-# (obs, state, reward, terminated, truncated, info)
-StepResult = tuple[Any, Any, Array, Array, Array, Any]
 
 
 class Environment(Protocol):
@@ -59,8 +57,27 @@ def is_environment(value: Any) -> bool:
 
 
 def wrapped(env: Any) -> dict[str, Any]:
-    """The environments that `env` holds, by attribute."""
+    """The environments that `env` holds, by attribute. What a bridge leads to has another interface."""
+    if isinstance(env, Bridge):
+        return {}
     return {name: part for name, part in _attributes(env).items() if is_environment(part) and part is not env}
+
+
+def name_of(env: Any) -> str:
+    """Its own name, or that of its class."""
+    name = getattr(env, "name", None)
+    return name if isinstance(name, str) else type(env).__name__
+
+
+def default_params(env: Any) -> Any:
+    """From a property or a method; None if it has neither."""
+    params = getattr(env, "default_params", None)
+    return params() if inspect.isroutine(params) else params
+
+
+def has_own(env: Any, method: str) -> bool:
+    """Whether `env` has this method, and not from gymnax or from us."""
+    return hasattr(env, method) and not _is_library(_owner(env, method))
 
 
 def has_plain_step(env: Any) -> bool:
@@ -78,6 +95,8 @@ def has_known_step(env: Any) -> bool:
 
 def is_built_in(env: Any) -> bool:
     """Whether `env` is gymnax's or ours all through, with no method replaced. The tests check those."""
+    if isinstance(env, Bridge):
+        return False
     replaced = any(callable(getattr(type(env), name, None)) for name in _attributes(env))
     is_current = not type(env).__module__.startswith("gymnax.wrappers.") or "purerl" in type(env).__module__
     return (
@@ -95,7 +114,9 @@ def _owner(env: Any, method: str) -> type | None:
 
 
 def _is_library(kind: type | None) -> bool:
-    return kind is not None and kind.__module__.startswith(("gymnax.", "pg_jax."))
+    """The classes that stand in for a user's old code are no more to be trusted than that."""
+    module = "" if kind is None else kind.__module__
+    return module.startswith(("gymnax.", "pg_jax.")) and module != "pg_jax.envs.legacy"
 
 
 def _attributes(env: Any) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from pg_jax._util.checks import InputError
 from pg_jax._xla.rewriting import guarded
 from pg_jax._xla.tracing import fingerprint
 from pg_jax.envs.adapter import Env
+from pg_jax.envs.bridge import FINAL, Bridge
 from pg_jax.envs.dependence import dependence, drawn_at_start, is_key, restore, select
-from pg_jax.envs.protocol import FINAL
 from pg_jax.envs.spaces import is_outside
 from pg_jax.envs.unending import last_observation, without_terminations
 
@@ -109,6 +109,7 @@ def _counts_steps(env: Env) -> bool:
     _, state = jax.eval_shape(lambda env: env.reset(jax.random.key(0)), env)
     if (
         not env.traits.plain_step
+        or isinstance(env.env, Bridge)
         or env.horizon is None
         or getattr(getattr(state, "time", None), "shape", 0) != ()
     ):

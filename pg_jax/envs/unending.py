@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from pg_jax._util.trees import where
-from pg_jax.envs.protocol import FINAL, StepResult, wrapped
+from pg_jax.envs.bridge import FINAL, Bridge, StepResult, copy_with
+from pg_jax.envs.protocol import wrapped
 
 _MARKS = "pg_jax_marks"
 
@@ -56,11 +57,15 @@ def _copy(env: Any, change: Callable[[Any], Any], truncates: bool) -> Any:
     """With `change` applied to the environments that `env` wraps, and its own terminations switched off."""
     if hasattr(type(env), "__slots__") and not getattr(env, "__dict__", None):
         return env
-    # JAX finds a jitted method's trace by the object's hash, which a dataclass would share with its copy.
-    kind: Any = type(type(env).__name__, (type(env),), {})
-    kind.__eq__, kind.__hash__ = object.__eq__, object.__hash__
-    copy = object.__new__(kind)
-    vars(copy).update(vars(env), **{name: change(part) for name, part in wrapped(env).items()})
+    copy = copy_with(env, **{name: change(part) for name, part in wrapped(env).items()})
+    kind = type(copy)
+    if isinstance(env, Bridge):
+
+        def advance(*args: Any) -> StepResult:
+            obs, state, reward, terminated, truncated, info = env.advance(*args)
+            return obs, state, reward, jnp.zeros_like(terminated), truncated & truncates, info
+
+        vars(copy)["advance"] = advance
     if hasattr(kind, "step_env"):
         step_env = copy.step_env
 

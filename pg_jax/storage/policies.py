@@ -22,7 +22,7 @@ from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on, new_key, same_code
 from pg_jax.algorithms.base import Agent, Algorithm, all_settings, read_algorithm
 from pg_jax.algorithms.recipes import RECIPES
-from pg_jax.envs import Env, make_env
+from pg_jax.envs import Env, make_env, name_to_remake
 from pg_jax.limits import check_horizon
 from pg_jax.storage import files
 from pg_jax.storage.folder import POLICY, chunk_files
@@ -189,11 +189,11 @@ def _is_plain(value: Any) -> bool:
 
 
 def _env_digest(env: Env) -> str | None:
-    """Of the settings of an environment of gymnax's; None for any other."""
-    if not type(env.env).__module__.startswith("gymnax."):
+    """Of the settings of an environment of gymnax's, or of a suite's by name; None for any other."""
+    if (name := name_to_remake(env)) is None and not type(env.env).__module__.startswith("gymnax."):
         return None
     arrays = [leaf for leaf in jax.tree.leaves(env.params) if np.ndim(leaf)]
-    return digest(describe((env.env, arrays)))
+    return digest(describe((name or env.env, arrays)))
 
 
 def _rebuilt_env(stored: dict[str, Any], given: Any) -> Env:
@@ -203,10 +203,8 @@ def _rebuilt_env(stored: dict[str, Any], given: Any) -> Env:
         return env if has_own_params else make_env(env, stored["env_params"] or None)
     import gymnax
 
-    if (
-        stored["env"] in gymnax.registered_envs
-        and _env_digest(make_env(stored["env"])) == stored["env_digest"]
-    ):
+    is_named = stored["env_digest"] and (stored["env"] in gymnax.registered_envs or "/" in stored["env"])
+    if is_named and _env_digest(make_env(stored["env"])) == stored["env_digest"]:
         return make_env(stored["env"], stored["env_params"])
     raise InputError(
         f"This policy was trained on an environment of your own, {stored['env']}. Pass it as env=."

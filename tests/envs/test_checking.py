@@ -126,10 +126,9 @@ class Timeless(NamedTuple):
     stock: float
 
 
-class Old(GymnaxWrapper):
+class FourValues(GymnaxWrapper):
     def step(self, key, state, action, params):
-        obs, state, reward, done, info = self._env.step(key, state, action, params)
-        return obs, state, reward, done, info
+        return self._env.step(key, state, action, params)[:4]
 
 
 class LimitedAndShown(Limited):
@@ -149,7 +148,7 @@ class LimitedAndShown(Limited):
         (changing(lambda obs, *rest: ({"x": obs}, *rest)), "starts with .* but steps to"),
         (changing(lambda obs, *rest: (object(), *rest)), "must be pytrees of arrays"),
         (LogWrapper(Store(start=0)), "same shapes and types"),
-        (Old(Store()), "as in gymnax 1.1"),
+        (FourValues(Store()), "as in gymnax 1.1"),
         (LimitedAndShown(Store()), "it must do to that too"),
         (variant(observation_space=lambda self, params: spaces.Discrete(2))(), "outside of it"),
         (Store(actions=spaces.Box(1.0, 0.0, (1,))), "low <= high"),
