@@ -47,9 +47,11 @@ from .exact.tabulation.tabulate import tabulate as tabulate
 from .networks import MLP as MLP
 from .networks import GaussianPolicy as GaussianPolicy
 from .networks import Network as Network
+from .networks import Recurrent as Recurrent
 from .networks import SoftmaxPolicy as SoftmaxPolicy
 from .networks import TablePolicy as TablePolicy
 from .networks import table_policy as table_policy
+from .policy import unroll as unroll
 from .runs.probes import Probe as Probe
 from .runs.sweep import sweep as sweep
 from .runs.train import Run as Run

@@ -41,6 +41,7 @@ class Batch(struct.PyTreeNode):
         critic: The critic's further outputs by name, each [T, B, ...].
         reference_log_prob: Of `action` under the reference policy, which never changes.
         reference: That policy at every step, like `distribution`.
+        carry: For a policy with memory, the carry [1, B, ...] with which it acted in the first row.
         grouped_by: The size of the groups, or None where the columns are independent. See `group_size`.
     """
 
@@ -62,6 +63,7 @@ class Batch(struct.PyTreeNode):
     critic: dict[str, Any] = struct.field(default_factory=dict)
     reference_log_prob: Any = None
     reference: Any = None
+    carry: Any = None
     grouped_by: int | None = struct.field(pytree_node=False, default=None)
 
     @property

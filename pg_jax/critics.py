@@ -63,8 +63,8 @@ class Critic(struct.PyTreeNode):
     """A learned baseline or control variate. It is always applied to a batch before it is fitted to it.
 
     Attributes:
-        network: "value", "q", "auto" (whichever the estimator reads, or none), a linen module or a
-            `Network`. For one observation it returns V (a number), Q ([A]), or a dictionary, whose "value"
+        network: "value", "q", "auto" (whichever the estimator reads, or none), a module, a `Network` or a
+            `Recurrent`. For one observation it returns V (a number), Q ([A]), or a dictionary, whose "value"
             and "q_values" are those and whose other entries reach the estimator as `batch.critic[name]`.
         target: `target(batch, **settings)`, a pytree of [T, B, ...] to fit, unless the estimator gives a
             `Credit.value_target`.

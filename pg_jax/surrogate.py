@@ -13,10 +13,11 @@ from jax import Array
 
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import Configured, configure
-from pg_jax._util.trees import over_steps, where
+from pg_jax._util.trees import where
 from pg_jax._xla.jaxprs import inputs_read
 from pg_jax.batch import Batch, batch_fields
 from pg_jax.distributions import Categorical, Distribution, Gaussian
+from pg_jax.policy import unroll
 from pg_jax.types import Params, Policy
 
 
@@ -42,7 +43,8 @@ def gradient_estimator(function: Callable[..., Any]) -> Callable[..., Any]:
     """Marks `function(batch, policy, params, **settings)`, which returns a gradient: a pytree like `params`.
 
     It estimates the gradient of the objective, as a mean over the batch's B columns. `policy(params, obs)`
-    takes one observation. It works in `verify`, probes, REINFORCE and A2C.
+    takes one observation, and `pg.unroll(policy, params, batch)` serves a policy with memory too. It works
+    in `verify`, probes, REINFORCE and A2C.
     """
     function.returns_gradient = True  # type: ignore[attr-defined]
     return function
@@ -224,7 +226,7 @@ def credit_gradient(credit: Credit, batch: Batch, policy: Policy, params: Params
     """The gradient of the surrogate, as a mean over the batch's B columns."""
 
     def objective(params: Any) -> Array:
-        distribution = over_steps(functools.partial(policy, params), batch.obs)
+        distribution = unroll(policy, params, batch)
         return jnp.sum(surrogate(distribution, batch.action, credit)) / batch.reward.shape[1]
 
     return jax.grad(objective)(params)

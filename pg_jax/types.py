@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Params = Any  # a pytree of arrays
 Observation = Any  # a pytree of arrays
 
-# For one observation; callers vmap.
+# For one observation; callers vmap. Each may instead have memory: see networks/memory.py.
 Policy = Callable[[Params, Observation], Distribution]
 # A policy with its parameters bound.
 Actor = Callable[[Observation], Distribution]
@@ -159,7 +159,10 @@ class Recipe(Protocol):
     time_limit: str
     discount_steps: bool
     lag: int
-    entropy_bonus: float
+    entropy_bonus: float  # at the start of a run
+    final_entropy_bonus: float | None  # at its end; None if the bonus stays as it is
+    recurrent: str | None
+    shared: bool
     objective: Objective | None
     reference: Any
 
@@ -169,6 +172,9 @@ class Recipe(Protocol):
     @property
     def columns_at_once(self) -> int:
         """How many columns the estimator sees in one call."""
+
+    def policy_network(self, env: "Env") -> Any:
+        """`policy`, or else the built-in network: with `init(key, obs)`, and fit for `as_function`."""
 
     def policy_function(self, env: "Env") -> Policy: ...
 

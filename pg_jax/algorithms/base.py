@@ -1,11 +1,11 @@
 """What the driver knows of an algorithm, and the settings that all algorithms share."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +24,9 @@ from pg_jax.collect.collectors import Segments
 from pg_jax.collect.rollout import Position, Steps
 from pg_jax.distributions import Distribution
 from pg_jax.envs import Env
-from pg_jax.networks import ACTIVATIONS, MLP, Network, by_value
+from pg_jax.networks import ACTIVATIONS, MLP
+from pg_jax.networks.memory import Carry, adapted, step, then
+from pg_jax.networks.own import read_network
 from pg_jax.types import Actor, Collector, Policy
 
 
@@ -68,18 +70,8 @@ def steps_taken(words: Any) -> Any:
     return (words[..., 0] << 32) + words[..., 1]
 
 
-def read_network(name: str, value: Any) -> Any:
-    """A network that can make its own parameters, or None for the built-in one."""
-    if is_none(value):
-        return None
-    if isinstance(value, type):
-        raise InputError(f"{name} must be an instance, but is the class itself. Write {value.__name__}().")
-    if not isinstance(value, nn.Module | Network):
-        raise InputError(
-            f"{name} must be a linen module or pg.Network(apply, init), since training has to make its "
-            f"parameters; got {value!r}."
-        )
-    return by_value(value)
+def _read_policy(name: str, value: Any) -> Any:
+    return None if is_none(value) else read_network(name, value)
 
 
 def _read_rate(name: str, value: Any) -> Any:
@@ -101,7 +93,7 @@ class Algorithm(struct.PyTreeNode):
     num_envs: int = whole(8)
     num_steps: Any = whole(None)
 
-    policy: Any = setting(None, read_network)
+    policy: Any = setting(None, _read_policy)
     hidden: tuple[int, ...] = setting((64, 64), widths)
     activation: str = one_of("tanh", ACTIVATIONS)
     channels: int = whole(0, low=0)
@@ -145,25 +137,26 @@ class Algorithm(struct.PyTreeNode):
 
     def actor(self, agent: Agent, env: Env) -> Actor:
         """The distribution of actions for one encoded observation."""
-        policy = self.policy_function(env)
-        return lambda obs: policy(agent.params, normalized_obs(agent.obs_moments, obs))
+        return functools.partial(adapted(self.policy_function(env), before=_normalizing), agent)
 
     def act(self, agent: Agent, env: Env, obs: Any, key: Array | None = None) -> Array:
         """The action to give the environment for one of its observations: the likeliest, or a sample."""
-        distribution = self.actor(agent, env)(env.encode(obs))
-        action = distribution.mode() if key is None else distribution.sample(key)
-        return env.native_action(distribution.for_env(action))
+        return _action(self.actor(agent, env)(env.encode(obs)), env, key)
+
+    def act_with_carry(
+        self, agent: Agent, env: Env, carry: Carry, obs: Any, key: Array | None = None
+    ) -> tuple[Carry, Array]:
+        """`act` for a policy with memory: the next carry, and the action."""
+        carry, distribution = step(self.actor(agent, env), carry, env.encode(obs))
+        return carry, _action(distribution, env, key)
 
     def evaluate(self, agent: Agent, env: Env, key: Array, episodes: int, greedy: bool = True) -> Array:
         """The mean undiscounted return of `episodes` whole episodes, each of which counts once."""
         env.require_fresh_episodes("evaluation")
         act = self.actor(agent, env)
-
-        def act_greedily(obs: Any) -> Distribution:
-            return act(obs).certain()
-
+        act = then(act, lambda distribution: distribution.certain()) if greedy else act
         limit = env.horizon or self.episode_limit(env)
-        return jnp.mean(rollout.episode_returns(act_greedily if greedy else act, env, key, episodes, limit))
+        return jnp.mean(rollout.episode_returns(act, env, key, episodes, limit))
 
     def settings(self) -> dict[str, Any]:
         """Every setting by the name that `with_settings` and a sweep's grid take."""
@@ -222,6 +215,15 @@ class Algorithm(struct.PyTreeNode):
             position=self.collector.start(env, start_key),
             memory=memory,
         )
+
+
+def _normalizing(agent: Agent, obs: Any) -> tuple[Any, Any]:
+    return agent.params, normalized_obs(agent.obs_moments, obs)
+
+
+def _action(distribution: Distribution, env: Env, key: Array | None) -> Array:
+    action = distribution.mode() if key is None else distribution.sample(key)
+    return env.native_action(distribution.for_env(action))
 
 
 def read_algorithm(algorithm: Any) -> Algorithm:

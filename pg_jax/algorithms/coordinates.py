@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from pg_jax.algorithms.optimizers import Learner, Optimizer
-from pg_jax.networks import gaussian_units, map_constants
+from pg_jax.networks import map_constants
+from pg_jax.networks.feedforward import gaussian_units
+from pg_jax.networks.memory import adapted
 
 # Bounds that reach at least this far each way from 0, and no further than that, suit a standard normal.
 _EVERYDAY = (0.5, 5.0)
@@ -28,8 +30,8 @@ class Coordinates(NamedTuple):
     variables: Callable[[Any], Any]
 
     def of_point(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function(variables, ...)` as a function of the point."""
-        return lambda point, *args: function(self.variables(point), *args)
+        """`function(variables, obs)` as a function of the point."""
+        return adapted(function, before=lambda point, obs: (self.variables(point), obs))
 
 
 def parameters_only(network: Any, variables: Any) -> Coordinates:

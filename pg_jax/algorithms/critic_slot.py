@@ -1,14 +1,19 @@
-"""An algorithm's `critic` setting: reading it, its own settings, and what "auto" comes to."""
+"""An algorithm's `critic` setting: reading it, its settings and parts, and what "auto" comes to."""
 
 import numbers
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+from jax import Array
+
 from pg_jax._util import checks
 from pg_jax._util.checks import InputError, is_none
 from pg_jax._util.configured import configure
-from pg_jax.algorithms.base import read_network
 from pg_jax.algorithms.optimizers import is_built
+from pg_jax.batch import Batch
 from pg_jax.critics import Critic, running_mean
+from pg_jax.networks.own import read_network
 
 
 def read_critic(value: Any, current: Critic | None) -> Critic | None:
@@ -55,3 +60,22 @@ def needed_critic(read: frozenset[str], bootstraps: bool) -> str | None:
     if "critic" in read:
         return "q"
     return "value" if "value" in read or (bootstraps and "next_value" in read) else None
+
+
+def checked_target(critic: Critic, batch: Batch) -> Any:
+    """What the critic is fitted to: a pytree of [T, B, ...]."""
+    target = critic.target(batch)
+    if any(jnp.shape(leaf)[:2] != batch.reward.shape for leaf in jax.tree.leaves(target)):
+        raise InputError(
+            f"The critic's target {critic.target.name} returned {jax.tree.map(jnp.shape, target)}, "
+            f"but every part must begin with [T, B] = {batch.reward.shape}."
+        )
+    return jax.lax.stop_gradient(target)
+
+
+def checked_loss(critic: Critic, output: Any, action: Array, target: Any) -> Array:
+    """The critic's loss at one step."""
+    loss = critic.loss(output, action, target)
+    if jnp.size(loss) != 1:
+        raise InputError(f"The critic's loss is one number for one step, but has shape {jnp.shape(loss)}.")
+    return jnp.reshape(loss, ())

@@ -13,6 +13,7 @@ from pg_jax.collect.rollout import Steps
 from pg_jax.critics import prediction
 from pg_jax.distributions import Categorical
 from pg_jax.envs import Env
+from pg_jax.networks.memory import first_step
 from pg_jax.surrogate import batch_gradient, fields_read
 from pg_jax.types import Actor, Collector, CriticFunction, Policy
 
@@ -34,10 +35,11 @@ def fields_needed(
 
 def _blank_batch(act: Actor, env: Env, collector: Collector, critic: CriticFunction | None) -> Batch:
     obs, shape = env.blank_obs(), (collector.rows(env), collector.num_envs)
-    distribution = act(obs)
+    _, distribution = first_step(act, obs)
     output = distribution.logits if isinstance(distribution, Categorical) else jnp.zeros(())
     predicted = prediction(
-        {"q_values" if output.ndim else "value": output} if critic is None else critic(obs), distribution
+        {"q_values" if output.ndim else "value": output} if critic is None else first_step(critic, obs)[1],
+        distribution,
     )
     obs, distribution, predicted = jax.tree.map(
         lambda x: jnp.broadcast_to(x, shape + jnp.shape(x)), (obs, distribution, predicted)

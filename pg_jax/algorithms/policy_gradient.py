@@ -12,41 +12,31 @@ from jax import Array
 from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import configure
-from pg_jax._util.settings import one_of, readers, real, setting, switch, whole
+from pg_jax._util.settings import readers, real, setting, switch, whole
 from pg_jax._util.trees import put, take
 from pg_jax._xla.compiling import for_any_caller
 from pg_jax.algorithms import critic_slot
-from pg_jax.algorithms.base import Agent, Algorithm, Metrics, State, advanced
-from pg_jax.algorithms.coordinates import (
-    Coordinates,
-    first_learner,
-    first_normal,
-    in_action_units,
-    parameters_only,
-)
+from pg_jax.algorithms.actor_critic import ActorCritic, CriticInUse
+from pg_jax.algorithms.base import Agent, Metrics, State, advanced
+from pg_jax.algorithms.coordinates import Coordinates, first_learner, parameters_only
 from pg_jax.algorithms.diagnostics import critic_metrics, policy_metrics
 from pg_jax.algorithms.needs import REFERENCE_FIELDS, fields_needed
 from pg_jax.algorithms.normalizers import ReturnScale, no_moments, normalized_obs, scaled_rewards
 from pg_jax.algorithms.optimizers import Learner, Optimizer, built
 from pg_jax.algorithms.reference import read_reference, reference_for
-from pg_jax.algorithms.updates import Clipped, Minibatched, Problem, Samples, Update
+from pg_jax.algorithms.updates import History, Problem, Samples, Update
 from pg_jax.batch import Batch, take_columns
-from pg_jax.collect.assembly import at_steps, to_batch, with_policy, with_reference
+from pg_jax.collect.assembly import along, batch_and_carry, with_policy, with_reference
 from pg_jax.collect.collectors import in_groups
-from pg_jax.collect.packing import map_steps
 from pg_jax.collect.rollout import Position, Trajectory
-from pg_jax.distributions import ClippedGaussian, Distribution, Gaussian, TanhGaussian, can_squash
 from pg_jax.envs import Env
 from pg_jax.estimators import as_estimator
 from pg_jax.estimators.application import require_fit, require_traceable
-from pg_jax.networks import GaussianPolicy, SoftmaxPolicy
+from pg_jax.networks.memory import Carry, has_memory, initial_carries
 from pg_jax.objectives.reading import read_objective, require_batches_for
 from pg_jax.objectives.regularized import penalized
-from pg_jax.policy import as_function
 from pg_jax.surrogate import Credit, batch_gradient, credit_of, is_loss, returns_gradient
-from pg_jax.types import Collector, CriticFunction, Objective, Policy, StepObjective
-
-_SQUASHES = {"clip": None, "tanh": TanhGaussian, "clipped_score": ClippedGaussian}
+from pg_jax.types import Collector, CriticFunction, Objective, Params, StepObjective
 
 
 class Memory(NamedTuple):
@@ -62,7 +52,29 @@ class Memory(NamedTuple):
     reference: Agent | None = None
 
 
-class PolicyGradient(Algorithm):
+class Collected(NamedTuple):
+    """One rollout: where it ends, its raw steps, the reward scale after it, and its batch.
+
+    `critic_carry` [1, B, ...] is that of a critic with memory, before the first row.
+    """
+
+    position: Position | None
+    trajectory: Trajectory
+    scale: ReturnScale | None
+    batch: Batch
+    critic_carry: Carry
+
+
+def _read_bonus(name: str, value: Any) -> Any:
+    if callable(value):
+        raise InputError(
+            f"{name} is a number. For a schedule, give final_entropy_bonus too: the bonus then moves from "
+            "one to the other in a straight line, over the run's budget."
+        )
+    return None if name != "entropy_bonus" and checks.is_none(value) else checks.number(name, value, 0)
+
+
+class PolicyGradient(ActorCritic):
     """A way to collect, an estimator, a critic and an update rule."""
 
     lag: int = whole(0, low=0)
@@ -73,13 +85,10 @@ class PolicyGradient(Algorithm):
 
     estimator: Any = setting(None, lambda _, value: as_estimator(value), static=False)
     discount_steps: bool = switch(False)
-    critic: Any = None
     update: Update = struct.field(default_factory=Update)
-    entropy_bonus: Any = real(0.0)
-
-    squash: str = one_of("clip", _SQUASHES)
-    state_dependent_std: bool = switch(False)
-    log_std: Any = real(0.0, -jnp.inf)
+    entropy_bonus: Any = setting(0.0, _read_bonus, static=False)
+    final_entropy_bonus: Any = setting(None, _read_bonus, static=False)
+    value_coefficient: Any = real(1.0)
 
     @property
     def collector(self) -> Collector:
@@ -88,28 +97,26 @@ class PolicyGradient(Algorithm):
     @property
     def columns_at_once(self) -> int:
         """How many columns the estimator sees in one call: for a loss, those of a minibatch."""
-        in_parts = is_loss(self.estimator) and isinstance(self.update, Minibatched)
-        return self.num_envs // (self.update.minibatches if in_parts else 1)  # type: ignore[attr-defined]
+        return self.num_envs // (self.update.parts if is_loss(self.estimator) else 1)
 
     def init(self, key: Array, env: Env) -> State:
         policy, obs = self._first_policy(key, env), env.blank_obs()
         key, _, critic_key = jax.random.split(key, 3)
-        network = self.critic_network(env, policy.params)
-        critic = None
-        if network is not None:
-            drawn = network.init(critic_key, obs)
-            critic = first_learner(self._critic_optimizer(), parameters_only(network, drawn), drawn)
+        critic, learner = self.critic_in_use(env, policy.params), None
+        if critic is not None and not critic.is_shared:
+            drawn = critic.network.init(critic_key, obs)
+            learner = first_learner(self._critic_optimizer(), parameters_only(critic.network, drawn), drawn)
         scale = ReturnScale(no_moments(jnp.float32(0)), jnp.zeros(self.num_envs, jnp.float32))
         ring = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.lag, *x.shape)), policy.params)
         memory = Memory(
-            critic, scale if self.normalize_rewards else None, (ring, jnp.int32(0)) if self.lag else None
+            learner, scale if self.normalize_rewards else None, (ring, jnp.int32(0)) if self.lag else None
         )
         state = self._first_state(key, env, *policy, memory)
-        if self._uses_reference(
-            env, policy.params, critic and functools.partial(network.apply, critic.params)
-        ):
-            return state.replace(memory=memory._replace(reference=reference_for(state.agent, self.reference)))
-        return state
+        if self._uses_reference(env, policy.params, critic and critic.at(state)):
+            state = state.replace(
+                memory=memory._replace(reference=reference_for(state.agent, self.reference))
+            )
+        return state.replace(position=state.position and self._with_carries(state, env, critic))
 
     def first_agent(self, key: Array, env: Env) -> Agent:
         """The agent of `init(key, env)`, without the rest of the state."""
@@ -119,74 +126,50 @@ class PolicyGradient(Algorithm):
     def step(self, state: State, env: Env, progress: Array | float = 0.0) -> tuple[State, Metrics]:
         key, collect_key, update_key = jax.random.split(state.key, 3)
         params, memory = state.agent.params, state.memory
-        policy, network = self.policy_function(env), self.critic_network(env, params)
-        trained = {"policy": self._coordinates(env, params)}
-        point, of_point = trained["policy"].point, trained["policy"].of_point(policy)
+        critic, trained = self.critic_in_use(env, params), {"policy": self._coordinates(env, params)}
+        point = trained["policy"].point
+        learners = {"policy": Learner(point, state.opt_state)}
+        if memory.critic is not None:
+            assert critic is not None
+            trained["critic"] = parameters_only(critic.network, memory.critic.params)
+            learners["critic"] = Learner(trained["critic"].point, memory.critic.opt_state)
         # The batch and the loss then hold the same forward pass, which the compiler shares.
         state = state.replace(agent=state.agent._replace(params=trained["policy"].variables(point)))
-        position, trajectory, scale, batch = self.collect(state, env, collect_key, network)
+        collected = self.collect(state, env, collect_key, critic)
 
-        gives_gradient = returns_gradient(self.estimator)
-        credit = Credit() if gives_gradient else credit_of(self.estimator, batch)
-        learners = {"policy": Learner(point, state.opt_state)}
-        optimizers = {"policy": self._optimizer(progress)}
-        target = None
-        if network is not None:
-            trained["critic"] = parameters_only(network, memory.critic.params)
-            learners["critic"] = Learner(trained["critic"].point, memory.critic.opt_state)
-            optimizers["critic"] = self._critic_optimizer(progress)
-            target = self._critic_target(batch) if credit.value_target is None else credit.value_target
-
-        def credit_at(point: Any, columns: Array, key: Array) -> Credit:
-            part = take_columns(batch, columns).replace(key=key)
-            valid = None if self.collector.resets else part.valid
-            moved = map_steps(functools.partial(of_point, point), part.obs, valid)
-            return credit_of(self.estimator, with_policy(part, moved))
-
-        problem = Problem(
-            samples=Samples(batch.obs, batch.action, batch.log_prob, batch.step_weight, credit, target),
-            valid=None if self.collector.resets else batch.valid,
-            divisor=self.collector.loss_divisor,
-            policy=of_point,
-            entropy_bonus=self.entropy_bonus,
-            critic_loss=lambda point, sample: self._critic_loss(
-                network, trained["critic"].variables(point), sample
-            ),
-            optimizers=optimizers,
-            estimate=batch_gradient(self.estimator, batch, of_point, point) if gives_gradient else None,
-            together=self._columns_together(),
-            credit_at=credit_at if is_loss(self.estimator) else None,
-        )
+        problem = self._problem(env, collected, critic, trained, progress)
         learners, update_metrics = self.update.apply(problem, learners, update_key)
         learners = {k: Learner(trained[k].variables(moved), opt) for k, (moved, opt) in learners.items()}
 
         past = memory.past and (put(memory.past[0], params, memory.past[1]), (memory.past[1] + 1) % self.lag)
-        params, opt_state = learners["policy"]
+        (params, opt_state), (position, trajectory, scale, batch, _) = learners["policy"], collected
         memory = Memory(learners.get("critic"), scale, past, memory.reference)
         state, metrics = advanced(
             state, trajectory.steps, params, key=key, opt_state=opt_state, position=position, memory=memory
         )
-        metrics |= policy_metrics(batch, functools.partial(policy, params)) | critic_metrics(batch, target)
-        return state, metrics | update_metrics
+        metrics |= policy_metrics(batch, functools.partial(self.policy_function(env), params))
+        return state, metrics | critic_metrics(batch, problem.samples.target) | update_metrics
 
-    def collect(
-        self, state: State, env: Env, key: Array, critic_network: Any
-    ) -> tuple[Position | None, Trajectory, ReturnScale | None, Batch]:
-        """One rollout: where it ends, the raw trajectory, the reward scale after it, and its `Batch`."""
+    def collect(self, state: State, env: Env, key: Array, critic: CriticInUse | None) -> Collected:
+        """One rollout from where the run stands."""
         rollout_key, batch_key = jax.random.split(key)
         (params, moments), memory = state.agent, state.memory
         act = self.actor(Agent(take(*memory.past) if memory.past else params, moments), env)
         position, raw = self.collector.draw(act, env, state.position, rollout_key)
+        others = state.position and state.position.other_carries
+        before, after = jax.tree.map(lambda x: x[None], others or {}), {}
+        critic_carry = raw.carry if critic and critic.is_shared else before.get("critic")
 
         scale, reward = memory.return_scale, raw.steps.reward
         if scale is not None:
             scale, reward = scaled_rewards(scale, raw.steps, self.gamma)
         scaled = raw.replace(steps=raw.steps._replace(reward=reward))
-        batch = to_batch(
+        batch, after["critic"] = batch_and_carry(
             scaled.map_obs(functools.partial(normalized_obs, moments)),
             functools.partial(self.policy_function(env), params),
-            None if critic_network is None else functools.partial(critic_network.apply, memory.critic.params),
+            critic and critic.at(state),
             on_policy=not self.lag,
+            critic_carry=critic_carry,
             key=batch_key,
             gamma=self.gamma,
             discount_steps=self.discount_steps,
@@ -194,39 +177,22 @@ class PolicyGradient(Algorithm):
             group_size=self.group_size,
         )
         if memory.reference is not None:
-            batch = with_reference(batch, at_steps(raw, self.actor(memory.reference, env), raw.steps.obs))
-        return position, raw, scale, batch
+            reference = self.actor(memory.reference, env)
+            after["reference"], anchor = along(reference, raw.steps, before.get("reference"), raw.pack)
+            batch = with_reference(batch, anchor)
+        if position is not None and others:
+            last = {name: jax.tree.map(lambda x: x[-1], after[name]) for name in others}
+            position = position._replace(other_carries=last)
+        return Collected(position, raw, scale, batch, critic_carry)
 
-    def policy_function(self, env: Env) -> Policy:
-        policy, squashed = as_function(self._policy_network(env)), _SQUASHES[self.squash]
-
-        def bounded(params: Any, obs: Any) -> Distribution:
-            distribution = policy(params, obs)
-            if type(distribution) is not Gaussian:
-                return distribution
-            mean, log_std = distribution.mean, distribution.log_std + self.log_std
-            return (
-                Gaussian(mean, log_std) if squashed is None else squashed(mean, log_std, *env.action_bounds())
-            )
-
-        return bounded if env.actions.is_bounded else policy
-
-    def critic_network(self, env: Env, params: Any) -> Any:
-        """The critic's network, or None where there is none to train. `params` are the policy's."""
-        network = None if self.critic is None else self.critic.network
-        if network == "auto":
+    def critic_in_use(self, env: Env, params: Params) -> CriticInUse | None:
+        """None where there is no critic to train. `params` are the policy's."""
+        kind = None if self.critic is None else self.critic.network
+        if kind == "auto":
             bootstraps = self.collector.resets or self.time_limit == "bootstrap"
             read = fields_needed(self.estimator, self.policy_function(env), params, env, self.collector)
-            network = critic_slot.needed_critic(read, bootstraps)
-        if network == "q" and env.actions.number is None:
-            raise InputError(
-                f"critic='q' needs discrete actions, but those of {env.name} are {env.actions.kind}."
-            )
-        return (
-            self._mlp(1 if network == "value" else env.num_actions or 0)
-            if isinstance(network, str)
-            else network
-        )
+            kind = critic_slot.needed_critic(read, bootstraps)
+        return self._critic_of_kind(kind, env, params)
 
     def settings(self) -> dict[str, Any]:
         values = super().settings() | {name: getattr(self.update, name) for name in readers(self.update)}
@@ -261,6 +227,7 @@ class PolicyGradient(Algorithm):
         return super()._with_setting(name, value)
 
     def _check(self) -> None:
+        super()._check()
         require_traceable(self.estimator)
         require_fit(self.estimator, self.collector)
         require_batches_for(self.objective, self.collector, self.time_limit)
@@ -273,54 +240,93 @@ class PolicyGradient(Algorithm):
             critic_slot.check_critic(
                 self.critic, self.optimizer, self.settings()["learning_rate"] is not None
             )
-        if not isinstance(self.update, Minibatched):
-            return
-        if returns_gradient(self.estimator):
-            raise InputError(
-                f"{self.estimator.name} returns a gradient, but {self.name} needs weights, which it applies "
-                "again as the policy moves. Use pg.reinforce or pg.a2c."
-            )
-        if is_loss(self.estimator) and not isinstance(self.update, Clipped):
-            raise InputError(
-                f"{self.estimator.name} is a loss, but {self.name} needs weights. Use pg.ppo or pg.grpo."
-            )
+        self.update.require_fit(self.name, self.estimator)
         if together := self._columns_together():
             size, what = self.num_envs // together, "the number of groups" if self.group_size else "num_envs"
         else:
             size, what = self.num_envs * self.num_steps, "num_envs * num_steps"
-        if size % self.update.minibatches:
-            raise InputError(f"minibatches={self.update.minibatches} does not divide {what} = {size}.")
+        if size % self.update.parts:
+            why = " With memory, a minibatch is made of whole columns." * self.has_memory
+            raise InputError(f"minibatches={self.update.parts} does not divide {what} = {size}.{why}")
+
+    def _check_sharing(self) -> None:
+        super()._check_sharing()
+        if not self.update.can_share:
+            raise InputError(
+                f"{self.name} cannot share a torso between policy and critic: fitting the critic would move "
+                "the policy out of its trust region. Give it a critic of its own, or use pg.ppo."
+            )
 
     def _first_policy(self, key: Array, env: Env) -> Learner:
-        drawn = self._policy_network(env).init(jax.random.split(key, 3)[1], env.blank_obs())
+        drawn = self.policy_network(env).init(jax.random.split(key, 3)[1], env.blank_obs())
         return first_learner(self._optimizer(), self._coordinates(env, drawn), drawn)
 
-    def _columns_together(self) -> int | None:
-        """Episodes, groups and the columns that a loss reads stay whole in a minibatch."""
-        return (self.group_size or 1) if is_loss(self.estimator) or not self.collector.resets else None
+    def _with_carries(self, state: State, env: Env, critic: CriticInUse | None) -> Position:
+        """The first position, with a carry for each network that has memory."""
+        position, others = state.position, {}
+        assert position is not None
+        carry = initial_carries(self.actor(state.agent, env), position.obs)
+        if critic is not None and not critic.is_shared and has_memory(critic.function):
+            seen = normalized_obs(state.agent.obs_moments, position.obs)
+            others["critic"] = initial_carries(critic.at(state), seen)
+        if carry is not None and state.memory.reference is not None:
+            others["reference"] = carry
+        return position._replace(carry=carry, other_carries=others or None)
 
-    def _uses_reference(self, env: Env, params: Any, critic: CriticFunction | None) -> bool:
+    def _problem(
+        self,
+        env: Env,
+        collected: Collected,
+        critic: CriticInUse | None,
+        trained: dict[str, Coordinates],
+        progress: Array | float,
+    ) -> Problem:
+        batch, point, pack = collected.batch, trained["policy"].point, not self.collector.resets
+        policy = trained["policy"].of_point(self.policy_function(env))
+        networks = {"policy": trained["policy"].of_point(self.policy_and_value(env))}
+        optimizers = {"policy": self._optimizer(progress)}
+        if critic is not None and not critic.is_shared:
+            networks["critic"] = trained["critic"].of_point(critic.function)
+            optimizers["critic"] = self._critic_optimizer(progress)
+        gives_gradient = returns_gradient(self.estimator)
+        credit = Credit() if gives_gradient else credit_of(self.estimator, batch)
+        target = None if critic is None else credit.value_target
+        if critic is not None and target is None:
+            target = critic_slot.checked_target(self.critic, penalized(batch, self.objective))
+
+        def credit_at(point: Params, columns: Array, key: Array) -> Credit:
+            part = take_columns(batch, columns).replace(key=key)
+            _, moved = along(functools.partial(policy, point), part, part.carry, pack)
+            return credit_of(self.estimator, with_policy(part, moved))
+
+        bonus, carries = self.entropy_bonus, {"policy": batch.carry, "critic": collected.critic_carry}
+        if self.final_entropy_bonus is not None:
+            bonus = bonus + progress * (self.final_entropy_bonus - bonus)
+        return Problem(
+            samples=Samples(batch.obs, batch.action, batch.log_prob, batch.step_weight, credit, target),
+            valid=batch.valid if pack else None,
+            divisor=self.collector.loss_divisor,
+            networks=networks,
+            entropy_bonus=bonus,
+            critic_loss=critic and functools.partial(critic_slot.checked_loss, self.critic),
+            value_coefficient=self.value_coefficient,
+            optimizers=optimizers,
+            estimate=batch_gradient(self.estimator, batch, policy, point) if gives_gradient else None,
+            together=self._columns_together(),
+            credit_at=credit_at if is_loss(self.estimator) else None,
+            history=History(batch.time, carries) if any(map(has_memory, networks.values())) else None,
+        )
+
+    def _columns_together(self) -> int | None:
+        """Episodes, groups, and the columns that a loss or a memory reads stay whole in a minibatch."""
+        is_whole = is_loss(self.estimator) or self.has_memory or not self.collector.resets
+        return (self.group_size or 1) if is_whole else None
+
+    def _uses_reference(self, env: Env, params: Params, critic: CriticFunction | None) -> bool:
         if self.objective is not None or self.reference is not None:
             return True
         read = fields_needed(self.estimator, self.policy_function(env), params, env, self.collector, critic)
         return bool(read & REFERENCE_FIELDS)
-
-    def _policy_network(self, env: Env) -> Any:
-        if self.policy is not None:
-            return self.policy
-        shape = (self.hidden, self.activation, self.channels)
-        if env.actions.is_bounded:
-            return GaussianPolicy(env.action_size, *shape, self.state_dependent_std)
-        return SoftmaxPolicy(env.actions.number or env.actions.sizes, *shape)
-
-    def _coordinates(self, env: Env, params: Any) -> Coordinates:
-        if self.policy is not None or not env.actions.is_bounded:
-            return parameters_only(self._policy_network(env), params)
-        low, high = env.action_bounds()
-        if self.squash == "tanh":
-            is_squashed = can_squash(low, high)
-            low, high = jnp.where(is_squashed, -1, low), jnp.where(is_squashed, 1, high)
-        return in_action_units(params, *first_normal(low, high))
 
     def _critic_optimizer(self, progress: Array | float = 0.0) -> Optimizer:
         own, rate = self.critic.optimizer, self.critic.learning_rate
@@ -333,20 +339,3 @@ class PolicyGradient(Algorithm):
             if own
             else self._optimizer(progress)._replace(transformation=transformation)
         )
-
-    def _critic_target(self, batch: Batch) -> Any:
-        target = self.critic.target(penalized(batch, self.objective))
-        if any(jnp.shape(leaf)[:2] != batch.reward.shape for leaf in jax.tree.leaves(target)):
-            raise InputError(
-                f"The critic's target {self.critic.target.name} returned {jax.tree.map(jnp.shape, target)}, "
-                f"but every part must begin with [T, B] = {batch.reward.shape}."
-            )
-        return jax.lax.stop_gradient(target)
-
-    def _critic_loss(self, network: Any, params: Any, sample: Samples) -> Array:
-        loss = self.critic.loss(network.apply(params, sample.obs), sample.action, sample.target)
-        if jnp.size(loss) != 1:
-            raise InputError(
-                f"The critic's loss is one number for one step, but has shape {jnp.shape(loss)}."
-            )
-        return jnp.reshape(loss, ())

@@ -1,7 +1,7 @@
 """TRPO's update rule: a natural-gradient step of fixed KL, checked by a line search."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,8 @@ class TrustRegion(Minibatched):
     cg_steps: int = whole(10)
     backtracks: int = whole(10)
 
+    can_share: ClassVar[bool] = False
+
     def apply(self, problem: Problem, learners: Learners, key: Array) -> tuple[Learners, Metrics]:
         params, metrics = self._policy_step(problem, learners["policy"].params)
         critic = {name: learner for name, learner in learners.items() if name == "critic"}
@@ -39,7 +41,7 @@ class TrustRegion(Minibatched):
         start, unravel = ravel_pytree(params)
 
         def policy_at(flat: Array) -> Distribution:
-            return problem.distribution(unravel(flat), samples)
+            return problem.distribution(unravel(flat), samples, problem.history)
 
         old, push = jax.linearize(policy_at, start)
         pull = jax.linear_transpose(push, start)

@@ -1,11 +1,13 @@
 """Q-learning, online or from a replay buffer: the value-based comparison."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax._util.settings import real, switch, whole
 from pg_jax._util.trees import flatten_steps, put, take, where
@@ -19,6 +21,7 @@ from pg_jax.collect.packing import most
 from pg_jax.collect.rollout import Trajectory
 from pg_jax.distributions import Categorical, of_action
 from pg_jax.envs import Env
+from pg_jax.networks.memory import has_memory
 from pg_jax.policy import as_function
 from pg_jax.types import Policy
 
@@ -90,6 +93,15 @@ class QLearning(Algorithm):
 
         return epsilon_greedy
 
+    def with_settings(self, changes: Mapping[str, Any]) -> Self:
+        given = {checks.plain(name): value for name, value in changes.items()}
+        if "recurrent" in given or has_memory(given.get("policy")):
+            raise InputError(
+                f"{self.name} cannot train a recurrent network: it learns from single transitions, which "
+                "have no memory. Use pg.ppo(recurrent='gru') or another policy-gradient algorithm."
+            )
+        return super().with_settings(changes)
+
     def _network(self, env: Env) -> Any:
         if env.num_actions is None:
             raise InputError(
@@ -140,7 +152,7 @@ class QLearning(Algorithm):
             return 0.5 * jnp.mean((of_action(q_values(params, batch.obs), batch.action) - target) ** 2)
 
         trained = parameters_only(self._network(env), learner.params)
-        value, gradient = jax.value_and_grad(trained.of_point(loss))(trained.point)
+        value, gradient = jax.value_and_grad(lambda point: loss(trained.variables(point)))(trained.point)
         moved, norm = self._optimizer(progress).descend(Learner(trained.point, learner.opt_state), gradient)
         return Learner(trained.variables(moved.params), moved.opt_state), {
             "td_loss": value,

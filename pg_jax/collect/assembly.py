@@ -1,6 +1,5 @@
 """From steps to a `Batch`, whether they were drawn or listed. Time limits are dealt with here, once."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,10 +8,11 @@ from jax import Array
 
 from pg_jax._util.trees import over_steps, where
 from pg_jax.batch import Batch
-from pg_jax.collect.packing import map_steps
+from pg_jax.collect.packing import map_valid
 from pg_jax.collect.rollout import Steps, Trajectory
 from pg_jax.critics import prediction
 from pg_jax.distributions import Distribution
+from pg_jax.networks.memory import Carry, has_memory, replay, step
 from pg_jax.types import Actor, CriticFunction
 
 TIME_LIMITS = ("terminal", "bootstrap")
@@ -34,6 +34,7 @@ def assemble(
     discount_steps: bool,
     bootstrap: Array | bool,
     group_size: int | None = None,
+    carry: Carry = None,
 ) -> Batch:
     """The batch for `steps`, from the current policy and the critic's `prediction` at each, all [T, B, ...].
 
@@ -59,6 +60,7 @@ def assemble(
         key=key,
         distribution=distribution,
         critic=predicted,
+        carry=carry,
         grouped_by=group_size,
     )
     return jax.lax.stop_gradient(batch)
@@ -76,32 +78,50 @@ def with_policy(batch: Batch, current: Distribution) -> Batch:
     return batch.replace(distribution=current, log_prob=current.log_prob(batch.action))
 
 
-def at_steps(trajectory: Trajectory, function: Callable[[Any], Any], inputs: Any) -> Any:
-    """`function` of one step on `inputs` [T, B, ...], at the cost of the trajectory's real steps."""
-    return map_steps(function, inputs, trajectory.steps.valid if trajectory.pack else None)
+def along(act: Any, steps: Steps | Batch, carry: Carry, pack: bool) -> tuple[Carry, Any]:
+    """`replay` on `steps`. With `pack`, a network without memory costs only the valid ones."""
+    if pack and not has_memory(act):
+        return None, map_valid(act, steps.obs, steps.valid)
+    return replay(act, steps.obs, steps.time, carry)
 
 
-def to_batch(
+def to_batch(trajectory: Trajectory, act: Actor, critic: CriticFunction | None, **settings: Any) -> Batch:
+    """Runs the critic, and the policy `act` unless it is the one that acted, then calls `assemble`.
+
+    Both have their parameters bound. `settings` are the keywords of `batch_and_carry` and `assemble`.
+    """
+    return batch_and_carry(trajectory, act, critic, **settings)[0]
+
+
+def batch_and_carry(
     trajectory: Trajectory,
     act: Actor,
     critic: CriticFunction | None,
     *,
     on_policy: bool = True,
+    critic_carry: Carry = None,
     **settings: Any,
-) -> Batch:
-    """Runs the critic, and the policy `act` unless it is the one that acted, then calls `assemble`.
-
-    Both take one observation. `settings` are the keywords of `assemble`.
-    """
-    steps = trajectory.steps
-    distribution = steps.distribution if on_policy else at_steps(trajectory, act, steps.obs)
+) -> tuple[Batch, Carry]:
+    """`to_batch`, and the critic's carries [T, B, ...] after each row, from `critic_carry` [1, B, ...]."""
+    steps, pack = trajectory.steps, trajectory.pack
+    settings |= {"carry": trajectory.carry}
+    carries, distribution = None, steps.distribution
+    # On-policy, only a Q critic's next value reads these carries. Otherwise the compiler drops them.
+    if not on_policy or (critic is not None and has_memory(act)):
+        carries, current = along(act, steps, trajectory.carry, pack)
+        distribution = distribution if on_policy else current
     if critic is None:
         zero = jnp.zeros_like(steps.reward)
-        return assemble(steps, distribution, {"value": zero}, zero, **settings)
-    predicted = at_steps(
-        trajectory, lambda step: prediction(critic(step[0]), step[1]), (steps.obs, distribution)
+        return assemble(steps, distribution, {"value": zero}, zero, **settings), None
+    critic_carries, outputs = along(critic, steps, critic_carry, pack)
+    predicted = over_steps(lambda step: prediction(*step), (outputs, distribution))
+
+    def value_after(inputs: tuple[Any, tuple[Carry, Carry]]) -> Array:
+        obs, (own, of_policy) = inputs
+        return prediction(step(critic, own, obs)[1], step(act, of_policy, obs)[1])["value"]
+
+    before = trajectory.before_last_obs((critic_carries, carries))
+    next_value = trajectory.following(
+        predicted["value"], over_steps(value_after, (trajectory.last_obs, before))
     )
-    at_last = over_steps(lambda obs: prediction(critic(obs), act(obs))["value"], trajectory.last_obs)
-    return assemble(
-        steps, distribution, predicted, trajectory.following(predicted["value"], at_last), **settings
-    )
+    return assemble(steps, distribution, predicted, next_value, **settings), critic_carries

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pg_jax._util.trees import flatten_steps, over_steps, put, take
+from pg_jax._util.trees import flatten_steps, put, take
 
 BLOCK = 256
 
@@ -55,11 +55,6 @@ def map_valid(function: Callable[[Any], Any], tree: Any, valid: Array) -> Any:
 
     packed = flatten_steps(jax.lax.fori_loop(0, blocks.count, fill, empty))
     return take(packed, blocks.starts + valid * jnp.arange(len(valid))[:, None])
-
-
-def map_steps(function: Callable[[Any], Any], tree: Any, valid: Array | None) -> Any:
-    """`function` of one step on `tree` [T, B, ...]: at its `valid` steps, or with None at all."""
-    return over_steps(function, tree) if valid is None else map_valid(function, tree, valid)
 
 
 class _Blocks:

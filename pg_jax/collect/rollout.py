@@ -18,7 +18,9 @@ from pg_jax._util.trees import flatten_steps, put, take, where
 from pg_jax._xla.cpu_forms import OUTCOME
 from pg_jax.collect.packing import most
 from pg_jax.collect.restarts import restarts_for
+from pg_jax.distributions import Distribution
 from pg_jax.envs import Env, Outcome
+from pg_jax.networks.memory import Carry, initial_carries, step
 from pg_jax.types import Actor
 
 # Whole episodes check whether all have ended once in this many steps.
@@ -26,12 +28,18 @@ _STRIDE = 16
 
 
 class Position(NamedTuple):
-    """Where B environments stand: every leaf is [B, ...]."""
+    """Where B environments stand: every leaf is [B, ...].
+
+    `carry` is the acting policy's memory. `other_carries` are, by name, those of networks that read the same
+    steps after the rollout, such as a critic. A rollout leaves them to its caller.
+    """
 
     obs: Any
     state: Any
     time: Array
     episode_return: Array
+    carry: Carry = None
+    other_carries: dict[str, Carry] | None = None
 
 
 class Steps(NamedTuple):
@@ -55,12 +63,14 @@ class Trajectory(struct.PyTreeNode):
         last_obs: [K, B, ...]. Row `t // gap` follows a truncation at row t, and the last follows row T - 1.
         gap: The least number of rows between two truncations of one column.
         pack: Much may be padding, so networks are to run on the valid steps alone.
+        carry: [1, B, ...], with which a policy with memory acted in the first row. None is its initial one.
     """
 
     steps: Steps
     last_obs: Any
     gap: int = struct.field(pytree_node=False)
     pack: bool = struct.field(pytree_node=False)
+    carry: Carry = None
 
     @classmethod
     def of_transitions(cls, steps: Steps, next_obs: Any) -> "Trajectory":
@@ -87,6 +97,15 @@ class Trajectory(struct.PyTreeNode):
         after_truncation = take(at_last_obs, jnp.arange(len(at_obs)) // self.gap)
         return where(self.steps.truncated, after_truncation, in_next_row)
 
+    def before_last_obs(self, at_rows: Any) -> Any:
+        """Of a pytree [T, B, ...], the rows [K, B, ...] that each of `last_obs` follows."""
+        (rows, columns), slots = self.steps.truncated.shape, len(jax.tree.leaves(self.last_obs)[0])
+        cuts = jnp.pad(self.steps.truncated, ((0, slots * self.gap - rows), (0, 0)))
+        cuts = cuts.reshape(slots, self.gap, columns)
+        within = jnp.where(jnp.any(cuts, axis=1), jnp.argmax(cuts, axis=1), self.gap - 1)
+        row = jnp.minimum(self.gap * jnp.arange(slots)[:, None] + within, rows - 1)
+        return take(flatten_steps(at_rows), row * columns + jnp.arange(columns))
+
 
 def start(env: Env, key: Array, num_envs: int) -> Position:
     """`num_envs` environments at the start of an episode."""
@@ -94,11 +113,19 @@ def start(env: Env, key: Array, num_envs: int) -> Position:
     return Position(obs, state, jnp.zeros(num_envs, jnp.int32), jnp.zeros(num_envs, jnp.float32))
 
 
+def remembering(act: Actor, position: Position) -> Position:
+    """`position` as the loop carries it: with the carry of `act`, at first its initial one, and no other."""
+    carry = initial_carries(act, position.obs) if position.carry is None else position.carry
+    return position._replace(carry=carry, other_carries=None)
+
+
 def segments(
     act: Actor, env: Env, position: Position, key: Array, num_steps: int
 ) -> tuple[Position, Trajectory]:
     """`num_steps` steps on from `position`, resetting wherever an episode ends."""
-    num_envs = len(position.time)
+    position, num_envs = remembering(act, position), len(position.time)
+    first_carry = _repeat(position.carry, 1)
+    at_start = (*jax.tree.map(jnp.zeros_like, position[2:4]), initial_carries(act, position.obs))
     gap = min(env.traits.truncation_gap, num_steps)
     draw_key, reset_key = jax.random.split(key)
     restarts = restarts_for(env, position[:2], jax.random.split(reset_key, (num_steps, num_envs)))
@@ -106,10 +133,9 @@ def segments(
     def advance(carry: tuple[Position, Any], inputs: Any) -> tuple[tuple[Position, Any], Steps]:
         position, cut_obs = carry
         window, draws, reset = inputs
-        row, outcome = _step(act, env, position, draws)
-        ended, counts = row.terminated | row.truncated, _moved(row, outcome)[2:]
-        counts = where(ended, jax.tree.map(jnp.zeros_like, counts), counts)
-        position = Position(*restarts.follow(outcome, ended, reset), *counts)
+        row, outcome, moved = _step(act, env, position, draws)
+        ended = row.terminated | row.truncated
+        position = Position(*restarts.follow(outcome, ended, reset), *where(ended, at_start, moved[2:5]))
         if gap == num_steps:
             cut_obs = where(row.truncated[None], jax.tree.map(lambda x: x[None], outcome.obs), cut_obs)
         else:
@@ -121,7 +147,7 @@ def segments(
     inputs = (windows, _draw(act, env, position, draw_key, num_steps), restarts.draws)
     (position, cut_obs), steps = jax.lax.scan(advance, (position, cut_obs), inputs)
     last_obs = jax.tree.map(lambda cut, last: jnp.concatenate([cut, last[None]]), cut_obs, position.obs)
-    return position, Trajectory(steps, last_obs, gap, pack=False)
+    return position, Trajectory(steps, last_obs, gap, pack=False, carry=first_carry)
 
 
 def episodes(
@@ -134,11 +160,11 @@ def episodes(
     limit = episode_limit(env, limit)
     start_key, key = jax.random.split(key)
     starts = start(env, start_key, num_envs // group_size)
-    position = jax.tree.map(lambda x: jnp.repeat(x, group_size, axis=0), starts)
+    position = remembering(act, jax.tree.map(lambda x: jnp.repeat(x, group_size, axis=0), starts))
     stride = min(_STRIDE, limit)
 
     # Padding shows the first observation and its likeliest action, at which any policy is finite.
-    first = jax.vmap(act)(position.obs)
+    _, first = _acted(act, position)
     no, zero = jnp.zeros(num_envs, bool), position.episode_return
     padding = _repeat(Steps(position.obs, first.mode(), first, zero, no, no, no, position.time, zero), stride)
 
@@ -154,7 +180,7 @@ def episodes(
 def episode_returns(act: Actor, env: Env, key: Array, num_envs: int, limit: int | None = None) -> Array:
     """The undiscounted returns [num_envs] of as many whole episodes, storing nothing else."""
     start_key, key = jax.random.split(key)
-    position = start(env, start_key, num_envs)
+    position = remembering(act, start(env, start_key, num_envs))
     position, _ = _run_out(act, env, position, key, episode_limit(env, limit), lambda *_: None, None)
     return position.episode_return
 
@@ -179,9 +205,9 @@ def _run_out(
 
     def advance(carry: tuple[Position, Array], draws: Any) -> tuple[tuple[Position, Array], Steps]:
         position, alive = carry
-        row, outcome = _step(act, env, position, draws)
+        row, _, moved = _step(act, env, position, draws)
         row = row._replace(valid=alive, truncated=row.truncated | (row.time + 1 >= limit))
-        return (where(alive, _moved(row, outcome), position), alive & ~row.terminated & ~row.truncated), row
+        return (where(alive, moved, position), alive & ~row.terminated & ~row.truncated), row
 
     def one_stride(carry: Any) -> Any:
         index, position, alive, stored = carry
@@ -194,25 +220,27 @@ def _run_out(
     return position, stored
 
 
-def _step(act: Actor, env: Env, position: Position, draws: tuple[Array, Array]) -> tuple[Steps, Outcome]:
+def _step(
+    act: Actor, env: Env, position: Position, draws: tuple[Array, Array]
+) -> tuple[Steps, Outcome, Position]:
     noise, keys = draws
-    distribution = jax.vmap(act)(position.obs)
+    carry, distribution = _acted(act, position)
     action = distribution.from_noise(noise)
     outcome = jax.vmap(env.step)(keys, position.state, distribution.for_env(action))
     outcome = jax.tree.map(lambda x: checkpoint_name(x, OUTCOME), outcome)
     ends = outcome.terminated, outcome.truncated
     valid, so_far = jnp.ones_like(outcome.terminated), position.episode_return + outcome.reward
     row = Steps(position.obs, action, distribution, outcome.reward, *ends, valid, position.time, so_far)
-    return row, outcome
+    return row, outcome, Position(outcome.obs, outcome.state, row.time + 1, so_far, carry)
 
 
-def _moved(row: Steps, outcome: Outcome) -> Position:
-    return Position(outcome.obs, outcome.state, row.time + 1, row.episode_return)
+def _acted(act: Actor, position: Position) -> tuple[Carry, Distribution]:
+    return jax.vmap(lambda carry, obs: step(act, carry, obs))(position.carry, position.obs)
 
 
 def _draw(act: Actor, env: Env, position: Position, key: Array, num_steps: int) -> tuple[Array, Array]:
     """Action noise and step keys, [num_steps, B, ...]."""
-    shapes = jax.eval_shape(jax.vmap(act), position.obs)
+    shapes = jax.eval_shape(lambda: _acted(act, position)[1])
     env.require_fit(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), shapes))
     noise_key, step_key = jax.random.split(key)
     return shapes.noise(noise_key, (num_steps,)), jax.random.split(step_key, (num_steps, len(position.time)))

@@ -14,11 +14,12 @@ from pg_jax._xla.compiling import default_device, jit
 from pg_jax._xla.jaxprs import size_in_bytes
 from pg_jax._xla.tracing import fingerprint, keyed_on, same_code
 from pg_jax.batch import Batch
-from pg_jax.collect.assembly import TIME_LIMITS, at_steps, to_batch, with_reference
+from pg_jax.collect.assembly import TIME_LIMITS, along, to_batch, with_reference
 from pg_jax.collect.collectors import collector_for
 from pg_jax.envs import Env, make_env
-from pg_jax.fingerprints import code_of, env_code, is_built_in
+from pg_jax.fingerprints import env_code, is_built_in
 from pg_jax.limits import check_horizon, check_memory
+from pg_jax.networks.tracing import network_code
 from pg_jax.policy import as_function
 from pg_jax.types import Collector, CriticFunction, Policy
 
@@ -43,7 +44,8 @@ def sample_batch(
     """One `Batch` [T, num_envs] to look at or to try an estimator on. It runs under `jit` and `vmap`.
 
     It holds whole episodes, or with `num_steps` a segment of that many rows. `critic(obs)` gives V, Q or a
-    dictionary for one observation. Its randomness comes from `key`, or else from `seed`, by default 0.
+    dictionary for one observation; one with memory is `functools.partial(recurrent, its_params)`.
+    Its randomness comes from `key`, or else from `seed`, by default 0.
     Each run of `group_size` episodes shares a start. `reference` is the reference policy's parameters, by
     default `params`.
     """
@@ -59,7 +61,7 @@ def sample_batch(
         codes = [env_code(env)]
         if not is_built_in((policy, critic)):
             obs = fingerprint(Env.blank_obs, env).shapes
-            codes += [code_of(policy, params, obs), code_of(critic, obs)]
+            codes += [network_code(policy, params, obs), network_code(critic, obs)]
         key = _read_key(key, seed)
         with keyed_on(*codes):
             return _sample(
@@ -118,7 +120,7 @@ def _sample(
     )
     anchor = batch.distribution
     if reference is not None:
-        anchor = at_steps(trajectory, functools.partial(policy, reference), batch.obs)
+        anchor = along(functools.partial(policy, reference), batch, None, trajectory.pack)[1]
     batch = with_reference(batch, anchor)
     needed = sum(map(size_in_bytes, jax.tree.leaves(jax.eval_shape(lambda: batch))))
     check_memory("This batch", needed, default_device(), "Lower num_envs or num_steps.")

@@ -1,18 +1,16 @@
 """Applying an estimator to a batch, and which batches it may be applied to."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import Configured
-from pg_jax._util.trees import over_steps
 from pg_jax._xla.compiling import for_any_caller, is_traced
 from pg_jax.batch import Batch
 from pg_jax.collect.assembly import with_policy
 from pg_jax.estimators.declaration import as_estimator
-from pg_jax.policy import as_function
+from pg_jax.policy import as_function, unroll
 from pg_jax.surrogate import batch_gradient, is_eager, marked
 from pg_jax.types import Collector, Params, Policy
 
@@ -29,7 +27,7 @@ def estimate(estimator: Any, batch: Batch, policy: Any, params: Params) -> Param
 
 
 def _at_params(estimator: Configured, batch: Batch, policy: Policy, params: Params) -> Params:
-    batch = with_policy(batch, over_steps(functools.partial(policy, params), batch.obs))
+    batch = with_policy(batch, unroll(policy, params, batch))
     return batch_gradient(estimator, batch, policy, params)
 
 

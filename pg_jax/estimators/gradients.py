@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from pg_jax._util.trees import over_steps, take
+from pg_jax._util.trees import take
 from pg_jax.batch import Batch, forward_sum, returns
 from pg_jax.collect.packing import most
 from pg_jax.estimators.columns import need_two_episodes, sum_of_others, within_groups
 from pg_jax.estimators.declaration import declare
-from pg_jax.policy import as_function
+from pg_jax.policy import unroll
 from pg_jax.surrogate import gradient_estimator
 from pg_jax.types import Policy
 
@@ -51,8 +51,7 @@ def dice_objective(batch: Batch, policy: Any, params: Any) -> Array:
 
     Its own value is 0: it is the DiCE objective less the sampled return.
     """
-    distribution = over_steps(functools.partial(as_function(policy), params), batch.obs)
-    log_prob = distribution.log_prob(batch.action)
+    log_prob = unroll(policy, params, batch).log_prob(batch.action)
     moved = jnp.where(batch.valid, log_prob - jax.lax.stop_gradient(log_prob), 0)
     so_far = forward_sum(moved, batch.time > 0)
     # Summed by parts: each step's change in the magic box multiplies the rewards from there on.

@@ -64,6 +64,11 @@ class _AgentPolicy:
         return self.policy(agent.params, normalized_obs(agent.obs_moments, obs))
 
 
+def has_exact_results(algorithm: PolicyGradient) -> bool:
+    """Tables hold one policy and one value for each state, which a network with memory does not have."""
+    return not algorithm.has_memory
+
+
 @jit
 def exact_results(
     algorithm: PolicyGradient, env: Env, tables: Differentiable, runs: Measurement
@@ -76,8 +81,8 @@ def exact_results(
 
     def of_run(run: Measurement) -> tuple[Array, Array]:
         agent, tail = run.agent, tables.tail
-        if bootstraps and run.critic_params is not None:
-            critic = functools.partial(algorithm.critic_network(env, agent.params).apply, run.critic_params)
+        if bootstraps and (used := algorithm.critic_in_use(env, agent.params)) is not None:
+            critic = functools.partial(used.function, run.critic_params)
 
             def value(obs: Any) -> Array:
                 return prediction(critic(normalized_obs(agent.obs_moments, obs)), policy(agent, obs))["value"]

@@ -19,6 +19,7 @@ from pg_jax._util.precision import float64, widen
 from pg_jax._util.trees import take
 from pg_jax._xla.tracing import current_key, keyed_on
 from pg_jax.algorithms.base import Algorithm, State
+from pg_jax.algorithms.needs import REFERENCE_FIELDS
 from pg_jax.algorithms.normalizers import ReturnScale, reward_spread
 from pg_jax.algorithms.policy_gradient import PolicyGradient
 from pg_jax.algorithms.reference import read_reference, reference_for
@@ -31,8 +32,9 @@ from pg_jax.estimators.declaration import several
 from pg_jax.exact.differentiable import Differentiable
 from pg_jax.exact.tabulation.tabulate import tabulate
 from pg_jax.fingerprints import code_of, is_built_in
+from pg_jax.networks.memory import has_memory
 from pg_jax.objectives.reading import read_objective, require_batches_for
-from pg_jax.runs.exact_probes import Measurement, exact_results, tables_of
+from pg_jax.runs.exact_probes import Measurement, exact_results, has_exact_results, tables_of
 from pg_jax.storage.identity import describe, digest
 from pg_jax.storage.parts import batch_of, estimator_code
 from pg_jax.surrogate import batch_gradient, fields_read
@@ -49,7 +51,7 @@ class Probe:
     - `probe_variance` [K]: the trace of the covariance of one batch's estimate.
     - `probe_snr` [K]: the squared norm of the estimate's mean, over that variance.
 
-    Where `tabulate` can table the environment, there are also:
+    Where `tabulate` can table the environment, and no network has memory, there are also:
 
     - `exact_return`: the expected undiscounted return.
     - `exact_objective`: the value of the objective, which by default is the discounted return.
@@ -144,14 +146,23 @@ class Probe:
         """One run's moments, by Welford's update. It is pure, and is vmapped over a chunk's runs."""
         (params, _), memory, count = state.agent, state.memory, self._batches(algorithm)
         estimators, policy = self._for_run(algorithm), algorithm.policy_function(env)
-        network = algorithm.critic_network(env, params)
+        critic = algorithm.critic_in_use(env, params)
         spread = jnp.float32(1) if memory.return_scale is None else reward_spread(memory.return_scale)
+        carries = (state.position and state.position.other_carries) or {}
+        is_followed = "reference" in carries and self.reference is None
+        is_lost = has_memory(policy) and algorithm.collector.resets and not is_followed
         if self.batch_size is not None:
             algorithm, state = _resized(algorithm, state, self.batch_size)
 
         def estimate(label: str, batch: Batch) -> Array:
             gradient = functools.partial(batch_gradient, estimators[label], policy=policy, params=params)
-            if network is None and "value" in fields_read(gradient, batch):
+            if is_lost and fields_read(gradient, batch) & REFERENCE_FIELDS:
+                raise InputError(
+                    f"The probe {label} reads the reference policy, which has memory and so must follow the "
+                    f"run's episodes from their start. Give reference= or objective= to {algorithm.name} "
+                    "itself, and not to the probe."
+                )
+            if critic is None and "value" in fields_read(gradient, batch):
                 raise InputError(
                     f"The probe {label} reads the critic, but this {algorithm.name} trains none. Give it "
                     "critic='value'."
@@ -161,14 +172,16 @@ class Probe:
         def add(index: Array, carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
             position, mean, squares = carry
             standing = state.replace(position=position)
-            position, _, _, batch = algorithm.collect(standing, env, jax.random.fold_in(key, index), network)
+            position, _, _, batch, _ = algorithm.collect(
+                standing, env, jax.random.fold_in(key, index), critic
+            )
             found = jnp.stack([estimate(label, batch) for label in estimators])
             new_mean = mean + (found - mean) / (index + 1)
             return position, new_mean, squares + jnp.sum((found - mean) * (found - new_mean), axis=1)
 
         zeros = jnp.zeros((len(estimators), ravel_pytree(params)[0].size)), jnp.zeros(len(estimators))
         _, mean, squares = jax.lax.fori_loop(0, count, add, (state.position, *zeros))
-        critic_params = None if network is None else memory.critic.params
+        critic_params = critic and critic.params(state)
         gamma = jnp.asarray(algorithm.gamma)
         objective = jax.tree.map(jnp.asarray, self._objective(algorithm))
         aims = None if objective is None else memory.reference, objective
@@ -184,6 +197,8 @@ class Probe:
         # The mean of n estimates has a variance of its own, which is no signal.
         signal = np.maximum(np.sum(mean**2, axis=2) - variance / count, 0)
         results = {"probe_variance": variance, "probe_snr": _ratio(signal, variance)}
+        if not has_exact_results(algorithm):
+            return results
         tables = [self._tables_for(*setup) for setup in setups]
         if all(table is None for table in tables):
             return results

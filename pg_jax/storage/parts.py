@@ -17,7 +17,10 @@ from pg_jax.algorithms.base import Agent, Algorithm, State
 from pg_jax.algorithms.policy_gradient import PolicyGradient
 from pg_jax.batch import Batch
 from pg_jax.envs import Env
-from pg_jax.fingerprints import env_code, is_built_in, with_methods
+from pg_jax.fingerprints import env_code, is_built_in
+from pg_jax.networks.memory import first_step, initial_carry
+from pg_jax.networks.tracing import traced_step
+from pg_jax.policy import with_value
 from pg_jax.surrogate import batch_gradient, credit_of, returns_gradient
 
 _FIELDS = {"policy": "policy", "estimator": "estimator", "optimizer": "optimiser", "schedule": "optimiser"}
@@ -69,7 +72,7 @@ def evaluation_code(algorithm: Algorithm, env: Env, agent: Agent, episodes: int,
 
 def batch_of(algorithm: PolicyGradient, env: Env, state: State) -> Batch:
     """A batch like those that `algorithm` trains on, to be traced for its shapes."""
-    return algorithm.collect(state, env, state.key, algorithm.critic_network(env, state.agent.params))[-1]
+    return algorithm.collect(state, env, state.key, algorithm.critic_in_use(env, state.agent.params)).batch
 
 
 def _acts_as_built_in(algorithm: Algorithm) -> bool:
@@ -83,8 +86,9 @@ def _key() -> Array:
 def _acting(algorithm: Algorithm, env: Env, agent: Agent) -> Any:
     obs, _ = env.env.reset(_key(), env.params)
     if is_built_in(type(algorithm)):
-        distribution = algorithm.actor(agent, env)(env.encode(obs))
-        return with_methods(distribution), env.bounds
+        return traced_step(algorithm.actor(agent, env), env.encode(obs)), env.bounds
+    if (carry := initial_carry(algorithm.actor(agent, env), env.encode(obs))) is not None:
+        return [algorithm.act_with_carry(agent, env, carry, obs, key) for key in (None, _key())]
     return algorithm.act(agent, env, obs), algorithm.act(agent, env, obs, _key())
 
 
@@ -94,7 +98,10 @@ def _evaluation(algorithm: Algorithm, env: Env, agent: Agent, episodes: int, gre
 
 def _policy(algorithm: Algorithm, env: Env, state: State) -> Any:
     obs = env.blank_obs()
-    return algorithm.policy.init(_key(), obs), with_methods(algorithm.actor(state.agent, env)(obs))
+    traced = algorithm.policy.init(_key(), obs), traced_step(algorithm.actor(state.agent, env), obs)
+    # A value beside the distribution is a part of the policy's code too.
+    _, (_, value) = first_step(functools.partial(with_value(algorithm.policy), state.agent.params), obs)
+    return traced if value is None else (traced, value)
 
 
 def _estimator(algorithm: PolicyGradient, env: Env, state: State, batch: Batch) -> Any:
@@ -104,17 +111,19 @@ def _estimator(algorithm: PolicyGradient, env: Env, state: State, batch: Batch) 
 
 
 def _critic(algorithm: PolicyGradient, env: Env, state: State, batch: Batch) -> Any:
-    critic, network = algorithm.critic, algorithm.critic_network(env, state.agent.params)
-    if network is None:
+    critic, used = algorithm.critic, algorithm.critic_in_use(env, state.agent.params)
+    if used is None:
         return None
     first = functools.partial(jax.tree.map, lambda x: x[0, 0])
     obs = first(batch.obs)
-    traced = network.init(_key(), obs), network.apply(state.memory.critic.params, obs)
+    carry, output = first_step(used.at(state), obs)
+    drawn = None if used.is_shared else used.network.init(_key(), obs)
+    traced = (drawn, output) if carry is None else (drawn, output, carry)
     if is_built_in((critic.target, critic.loss)):
         return traced
     target = getattr(_estimator(algorithm, env, state, batch), "value_target", None)
     action, target = first((batch.action, critic.target(batch) if target is None else target))
-    return traced, critic.loss(traced[1], action, target)
+    return traced, critic.loss(output, action, target)
 
 
 def _optimizer(algorithm: Any, env: Env, state: State, other: State) -> Any:

@@ -18,12 +18,14 @@ from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax._util.keys import EVALUATION, key_of
 from pg_jax._util.precision import float32
+from pg_jax._util.trees import where
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on, new_key, same_code
 from pg_jax.algorithms.base import Agent, Algorithm, all_settings, read_algorithm
 from pg_jax.algorithms.recipes import RECIPES
 from pg_jax.envs import Env, make_env, name_to_remake
 from pg_jax.limits import check_horizon
+from pg_jax.networks.memory import Carry, has_memory, initial_carry
 from pg_jax.storage import files
 from pg_jax.storage.folder import POLICY, chunk_files
 from pg_jax.storage.identity import describe, digest
@@ -59,11 +61,19 @@ class TrainedPolicy:
         """The parameters of the policy's network."""
         return self.agent.params
 
+    @property
+    def initial_carry(self) -> Carry:
+        """The `carry` for `act` at the start of an episode. Without memory it is empty."""
+        function: Any = self.algorithm.policy_function(self.env)
+        return jax.tree.map(np.array, function.initial_carry) if has_memory(function) else ()
+
     @float32()
-    def act(self, obs: Any, key: Array | None = None) -> Array:
+    def act(self, obs: Any, key: Array | None = None, *, carry: Carry = None, reset: Any = False) -> Any:
         """The environment's action for its observation [...]: the likeliest, or with a `key` a sample.
 
-        Observations with leading axes get actions with the same ones.
+        Observations with leading axes get actions with the same ones. A policy with memory needs a `carry`:
+        at first `initial_carry`, and then the one that the last call gave. With one, the result is
+        `(carry, action)`. Where `reset` [...] is true, `obs` begins an episode and the carry starts afresh.
         """
         try:
             obs = jax.tree.map(
@@ -76,8 +86,17 @@ class TrainedPolicy:
             leads.add(given.shape[: max(given.ndim - like.ndim, 0)])
             if len(leads) > 1 or given.shape[max(given.ndim - like.ndim, 0) :] != like.shape:
                 raise self._misfit(jax.tree.map(np.shape, obs))
+        lead, initial = leads.pop(), self.initial_carry
+        remembers = bool(jax.tree.leaves(initial))
+        if remembers and carry is None:
+            raise InputError(
+                "This policy has memory, so it needs its carry. Start each episode with "
+                "`carry = policy.initial_carry`, then call `carry, action = policy.act(obs, carry=carry)`."
+            )
+        held = _read_carry(carry, reset, initial, lead) if remembers else None
         with keyed_on(acting_code(self.algorithm, self.env, self.agent)):
-            return _act(self.algorithm, self.agent, self.env, obs, key, leads.pop())
+            held, action = _act(self.algorithm, self.agent, self.env, obs, key, held, lead)
+        return action if carry is None else (held if remembers else (), action)
 
     @float32()
     @same_code()
@@ -240,15 +259,40 @@ def _find(folder: Path, seed: Any, point: Any) -> tuple[Path, int]:
     raise InputError(f"{folder} holds no finished run of seed {seed}{f' at {point}' if point else ''}.")
 
 
+def _read_carry(carry: Carry, reset: Any, initial: Carry, lead: tuple[int, ...]) -> tuple[Carry, Array]:
+    """The carry and `reset`, each with the leading axes of the observations."""
+
+    def spread(like: Any, given: Any) -> Array:
+        if np.shape(given) not in (np.shape(like), lead + np.shape(like)):
+            raise ValueError
+        return jnp.broadcast_to(jnp.asarray(given), lead + np.shape(like))
+
+    try:
+        return jax.tree.map(spread, initial, carry), spread(False, reset).astype(bool)
+    except (ValueError, TypeError) as error:
+        wanted = jax.tree.map(lambda x: lead + x.shape, initial)
+        raise InputError(
+            f"For these observations, carry must be initial_carry or have shapes {wanted}, and reset must be "
+            f"one boolean or have shape {lead}."
+        ) from error
+
+
 @functools.partial(jit, static_argnames="lead")
-def _act(algorithm: Algorithm, agent: Agent, env: Env, obs: Any, key: Any, lead: tuple[int, ...]) -> Array:
-    act = functools.partial(algorithm.act, agent, env)
+def _act(
+    algorithm: Algorithm, agent: Agent, env: Env, obs: Any, key: Any, held: Any, lead: tuple[int, ...]
+) -> Any:
+    def act(obs: Any, held: Any, key: Any) -> tuple[Carry, Array]:
+        if held is None:
+            return None, algorithm.act(agent, env, obs, key)
+        (carry, reset), initial = held, initial_carry(algorithm.actor(agent, env), env.encode(obs))
+        return algorithm.act_with_carry(agent, env, where(reset, initial, carry), obs, key)
+
     if not lead:
-        return act(obs, key)
+        return act(obs, held, key)
     count = math.prod(lead)
-    flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(lead) :]), obs)
-    actions = jax.vmap(act)(flat, None if key is None else jax.random.split(key, count))
-    return jnp.reshape(actions, lead + actions.shape[1:])
+    flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(lead) :]), (obs, held))
+    answers = jax.vmap(act)(*flat, None if key is None else jax.random.split(key, count))
+    return jax.tree.map(lambda x: jnp.reshape(x, lead + x.shape[1:]), answers)
 
 
 @functools.partial(jit, static_argnames=("episodes", "greedy"))

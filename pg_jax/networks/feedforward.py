@@ -1,7 +1,5 @@
-"""Built-in policies and networks. Each takes one observation; callers vmap."""
+"""The built-in networks without memory. Each takes one observation; callers vmap."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -16,19 +14,6 @@ from pg_jax.distributions import Categorical, Distribution, Gaussian, MultiCateg
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "swish": jax.nn.swish}
 
 
-@dataclasses.dataclass(frozen=True)
-class Network:
-    """A policy or critic written as plain functions, for training without flax.
-
-    Attributes:
-        apply: `apply(params, obs)` for one observation: a distribution or logits [A], or V [] or Q [A].
-        init: `init(key, obs) -> params`.
-    """
-
-    apply: Callable[[Any, Any], Any]
-    init: Callable[[Array, Any], Any]
-
-
 class Linear(nn.Module):
     """`nn.Dense`, with the kernel's longer axis last: on a CPU its gradient is then up to 4 times faster."""
 
@@ -40,7 +25,7 @@ class Linear(nn.Module):
         inputs = x.shape[-1]
         # Orthogonal weights would put a QR factorisation for each layer into every compile.
         limit = self.scale * (3 / inputs) ** 0.5
-        kernel = self.param("kernel", _uniform, tuple(sorted((inputs, self.outputs))), limit)
+        kernel = self.param("kernel", uniform, tuple(sorted((inputs, self.outputs))), limit)
         bias = self.param("bias", nn.zeros, (self.outputs,), "float32")
         return x @ (kernel.T if inputs > self.outputs else kernel) + bias
 
@@ -117,21 +102,52 @@ class GaussianPolicy(nn.Module):
         return Gaussian(out[:size], self.log_std + offset)
 
 
+class Heads(nn.Module):
+    """The distribution that `policy` gives, and with a `critic` the pair of both outputs."""
+
+    policy: nn.Module
+    critic: nn.Module | None = None
+
+    def __call__(self, x: Array) -> Any:
+        return self.policy(x) if self.critic is None else (self.policy(x), self.critic(x))
+
+
+class Torso(nn.Module):
+    """The hidden layers of an `MLP`, of which there is at least one, and then `head`."""
+
+    head: nn.Module
+    hidden: tuple[int, ...]
+    activation: str = "tanh"
+    channels: int = 0
+
+    @nn.compact
+    def __call__(self, obs: Any) -> Any:
+        layers = MLP(self.hidden[-1], self.hidden[:-1], self.activation, self.channels)
+        return self.head(ACTIVATIONS[self.activation](layers(obs)))
+
+
 def gaussian_units(variables: Any, centre: Array, spread: Array) -> tuple[Any, Any]:
     """`origin` and `unit`, such that a `GaussianPolicy` at `origin + unit * x` draws `centre + spread * a`
-    where at `x` it draws `a`. Both are trees like `variables`.
+    where at `x` it draws `a`. Both are trees like `variables`, which may hold it among `Heads`.
     """
     origin, unit = (jax.tree.map(lambda _, x=x: x, variables) for x in (0.0, 1.0))
-    layers = variables["params"]["MLP_0"]
+    own, own_origin, own_unit = (_policy_head(tree) or tree["params"] for tree in (variables, origin, unit))
+    layers = own["MLP_0"]
     last = f"Linear_{len(layers) - 1}"
-    if "log_std" in variables["params"]:
-        origin["params"]["log_std"] = jnp.log(spread)
+    if "log_std" in own:
+        own_origin["log_std"] = jnp.log(spread)
     else:
         centre, spread = jnp.append(centre, jnp.log(spread)), jnp.append(spread, jnp.ones_like(spread))
     is_transposed = layers[last]["kernel"].shape[1] != len(spread)
-    origin["params"]["MLP_0"][last]["bias"] = centre
-    unit["params"]["MLP_0"][last] = {"kernel": spread[:, None] if is_transposed else spread, "bias": spread}
+    own_origin["MLP_0"][last]["bias"] = centre
+    own_unit["MLP_0"][last] = {"kernel": spread[:, None] if is_transposed else spread, "bias": spread}
     return origin, unit
+
+
+def _policy_head(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return None
+    return tree.get("policy") or next(filter(None, map(_policy_head, tree.values())), None)
 
 
 def table_policy(params: Array, obs: Array) -> Categorical:
@@ -154,31 +170,12 @@ class TablePolicy(nn.Module):
         return table_policy(self.param("table", nn.zeros, (obs.size, self.num_actions), "float32"), obs)
 
 
-def by_value(network: Any) -> Any:
-    """`network` as a hashable: a linen module with list fields gets tuples."""
-    if not isinstance(network, nn.Module):
-        return network
-    lists: dict[str, Any] = {
-        name: tuple(value) for name, value in vars(network).items() if isinstance(value, list)
-    }
-    return network.clone(**lists) if lists else network
-
-
-def map_constants(network: Any, function: Callable[..., Any], variables: Any, *others: Any) -> Any:
-    """`variables` with `function` mapped over those of a linen module's collections that are not "params"."""
-    module = getattr(network.init, "__self__", None) if isinstance(network, Network) else network
-    if not isinstance(module, nn.Module) or not isinstance(variables, Mapping):
-        return variables
-    return jax.tree.map_with_path(
-        lambda path, x, *rest: x if path[0].key == "params" else function(x, *rest), variables, *others
-    )
-
-
 def _patches(image: Array) -> Array:
     """Every 3x3 window, [H - 2, W - 2, 9 C]. A convolution vmapped over seeds is a slow grouped one."""
     height, width = image.shape[0] - 2, image.shape[1] - 2
     return jnp.concatenate([image[i : i + height, j : j + width] for i in range(3) for j in range(3)], -1)
 
 
-def _uniform(key: Array, shape: tuple[int, ...], limit: float) -> Array:
+def uniform(key: Array, shape: tuple[int, ...], limit: float) -> Array:
+    """First weights within `+- limit`, in float32."""
     return jax.random.uniform(key, shape, jnp.float32, -limit, limit)
