@@ -55,9 +55,9 @@ def require_fit(estimator: Configured, collector: Collector) -> None:
     """Refuses an estimator that cannot use the collector's batches."""
     if collector.resets and needs_whole_episodes(estimator):
         raise InputError(
-            f"{estimator.name} needs whole episodes (pg.whole_episodes), but these batches are "
-            f"{collector.kind}, which run on through resets. Use whole episodes, as pg.reinforce does, or "
-            "make it stop at resets with batch.continues and drop the mark."
+            f"{estimator.name} needs whole episodes (marked with pg.whole_episodes), but these batches "
+            f"are {collector.kind}, which run on through resets. Use whole episodes, as pg.reinforce does, "
+            "or make it stop at resets with batch.continues and drop the mark."
         )
 
 
