@@ -14,7 +14,7 @@ def network_code(function: Any, *args: Any) -> str:
         return code_of(function, *args)
     if isinstance(function, functools.partial):
         function, args = function.func, (*function.args, *args)
-    return "" if is_built_in(function) else fingerprint(_of_params, *args, function=function).code
+    return "" if is_built_in(function) else fingerprint(_of_params, *args, of=function).code
 
 
 def traced_step(act: Any, obs: Any) -> Any:
@@ -23,5 +23,5 @@ def traced_step(act: Any, obs: Any) -> Any:
     return with_methods(output) if carry is None else (carry, with_methods(output))
 
 
-def _of_params(params: Any, obs: Any, function: Any) -> Any:
-    return traced_step(functools.partial(function, params), obs)
+def _of_params(params: Any, obs: Any, of: Any) -> Any:
+    return traced_step(functools.partial(of, params), obs)
