@@ -84,11 +84,16 @@ def ours(work):
 
 
 def rejax(work, by_hand=False):
+    env, params = gymnax.make(work.env)
+    return vmapped(work, *rejax_ppo(work, ForRejax(env), params), by_hand)
+
+
+def rejax_ppo(work, env, params):
+    """Training for each of many keys, and what reads the steps taken from its result."""
     from rejax import PPO
 
-    env, params = gymnax.make(work.env)
     algorithm = PPO.create(
-        env=ForRejax(env),
+        env=env,
         env_params=params,
         agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (WIDTH, WIDTH)},
         num_envs=work.num_envs,
@@ -102,12 +107,15 @@ def rejax(work, by_hand=False):
         eval_freq=work.steps,
         skip_initial_evaluation=True,
     ).replace(eval_callback=lambda *_: ())
-    train = jax.jit(jax.vmap(algorithm.train))
+    return jax.jit(jax.vmap(algorithm.train)), lambda result: result[0].global_step
+
+
+def vmapped(work, train, steps_of, by_hand=False):
     keys = jax.random.split(jax.random.PRNGKey(0), work.seeds)
 
     def run():
         results = on_every_core(train, keys) if by_hand else [jax.block_until_ready(train(keys))]
-        return sum(sum(state.global_step.tolist()) for state, _ in results)
+        return sum(sum(steps_of(result).tolist()) for result in results)
 
     return run
 

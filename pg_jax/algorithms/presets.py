@@ -15,8 +15,11 @@ Settings = dict[str, Any]
 
 _RAW: Settings = {"normalize_obs": False, "normalize_rewards": False}
 _MINATAR: Settings = {"activation": "relu", "num_envs": 64, "entropy_bonus": 0.01, **_RAW}
+# The grids of suites hold codes and counts, not just 0 and 1.
+_GRIDS: Settings = {"activation": "relu", "entropy_bonus": 0.01, "normalize_obs": True, "learning_rate": 2e-3}
 
-# By algorithm, and by the environment's name or the family after its dash. Tuned on seeds from 1000 on.
+# By algorithm, and by the environment's name, the family after its dash, or its suite.
+# Tuned on seeds from 1000 on.
 _TUNED: dict[tuple[str, str], Settings] = {
     ("reinforce", "CartPole-v1"): {"learning_rate": 2e-3, **_RAW},
     ("reinforce", "Pendulum-v1"): {"gamma": 0.98, "num_envs": 4, "max_grad_norm": 1.0},
@@ -37,6 +40,13 @@ _TUNED: dict[tuple[str, str], Settings] = {
     ("ppo", "MinAtar"): {**_MINATAR, "num_steps": 128, "minibatches": 8, "learning_rate": 2e-3},
     ("ppo", "Breakout-MinAtar"): {"learning_rate": 5e-3, "entropy_bonus": 0.04},
     ("ppo", "SpaceInvaders-MinAtar"): {"learning_rate": 5e-3},
+    ("ppo", "brax"): {"activation": "tanh"},
+    ("ppo", "playground"): {"activation": "tanh", "learning_rate": 3e-3, "gamma": 0.98},
+    ("ppo", "jumanji"): _GRIDS,
+    ("ppo", "craftax"): {**_GRIDS, "normalize_obs": False, "estimator.lam": 0.8},
+    ("ppo", "navix"): _GRIDS,
+    ("ppo", "xminigrid"): _GRIDS,
+    ("ppo", "pgx"): {**_GRIDS, "normalize_obs": False},
     ("trpo", "CartPole-v1"): {"anneal": False, **_RAW},
     ("trpo", "Acrobot-v1"): {"learning_rate": 3e-3, "normalize_rewards": False},
     ("trpo", "Pendulum-v1"): {"gamma": 0.98, "activation": "tanh", "anneal": False},
@@ -58,7 +68,7 @@ def preset(algorithm: str, env: Any, **settings: Any) -> Algorithm:
     name, env = checks.choice("algorithm", algorithm, RECIPES), make_env(env)
     default = RECIPES[name]()
     suited = {key: value for key, value in _by_kind(env).items() if key in default.settings()}
-    for place in (env.name.rpartition("-")[2], env.name):
+    for place in (env.name.rpartition("-")[2], env.name.partition("/")[0], env.name):
         suited |= _TUNED.get((name, place), {})
     # A rate that comes with the caller's own optimiser or schedule is theirs to anneal.
     if is_built(settings.get("optimizer")) or callable(settings.get("learning_rate")):

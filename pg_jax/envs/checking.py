@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from pg_jax._util.checks import InputError
+from pg_jax._xla.jaxprs import made_bytes
 from pg_jax._xla.tracing import fingerprint, keyed_on, new_key, same_code
 from pg_jax.envs.adapter import Env
 from pg_jax.envs.bridge import FINAL, StepResult
@@ -29,6 +30,8 @@ _CAUSES = {
     "select cases": _SAME_TYPES,
 }
 _NEEDS_VALUE = (TypeError, IndexError)
+# Below this, a loop that draws only the needed starts costs more than it saves.
+_COSTLY_BYTES = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +54,8 @@ def checked(env: Env) -> Env:
             # It uses a count or a flag as a Python value, as in `range(params.substeps)`.
             code = _code(env := env.with_traits(traced_params=False))
         with keyed_on(new_key()):
-            dtypes, trials = _examined(_Program((code, env.traits, env.layout), env))
-    return env.with_traits(dtypes=dtypes, **trials.run(env.leaves))
+            traits, trials = _examined(_Program((code, env.traits, env.layout), env))
+    return env.with_traits(**traits, **trials.run(env.leaves))
 
 
 def with_types(env: Env) -> Env:
@@ -69,9 +72,20 @@ def _fixed_types(program: _Program) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(128)
-def _examined(program: _Program) -> tuple[tuple[Any, ...], Trials]:
-    dtypes = _common_types(program.env)
-    return dtypes, Trials(program.env.with_traits(dtypes=dtypes))
+def _examined(program: _Program) -> tuple[dict[str, Any], Trials]:
+    env = program.env.with_traits(dtypes=_common_types(program.env))
+    return {"dtypes": env.traits.dtypes, "costly_reset": _has_costly_reset(env)}, Trials(env)
+
+
+def _has_costly_reset(env: Env) -> bool:
+    """Whether a reset writes much, and more than a step does, as one that builds a level would."""
+    if not env.traits.plain_step:
+        return False
+    reset, (_, state) = jax.make_jaxpr(_start, return_shape=True)(env)
+    if (cost := sum(made_bytes(reset.jaxpr))) < _COSTLY_BYTES:
+        return False
+    step = jax.make_jaxpr(_step)(env, state, jax.ShapeDtypeStruct(*env.action_type))
+    return cost > sum(made_bytes(step.jaxpr))
 
 
 @contextlib.contextmanager

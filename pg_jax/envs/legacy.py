@@ -5,6 +5,7 @@ Each layer gets the interface of gymnax 1.1, and keeps its own state. It is then
 
 import dataclasses
 import inspect
+import warnings
 from typing import Any
 
 import jax
@@ -25,8 +26,18 @@ def may_be_old(env: Any) -> bool:
     """Whether it ends episodes through an `is_terminal` of its own, as gymnax 1.1 would not notice."""
     if is_renewed(env):
         return False
-    inner = protocol.wrapped(env).values()
+    inner = _wrapped(env).values()
     return any(map(may_be_old, inner)) if inner else protocol.has_own(env, "is_terminal")
+
+
+def warn_of_inherited_limit(env: Any, params: Any) -> None:
+    """For an environment that shows no sign of being old, except that its episodes have one step."""
+    if not is_renewed(env) and not protocol.has_own(env, "is_truncated") and not _is_meant(params):
+        warnings.warn(
+            f"{protocol.name_of(env)}'s episodes end after one step, by the {LIMIT} that its parameters "
+            "inherit from gymnax. Declare that field in their class, with the limit that you mean.",
+            stacklevel=2,
+        )
 
 
 def is_renewed(env: Any) -> bool:
@@ -40,7 +51,7 @@ def renewed(env: Any, params: Any) -> Any:
         return env
     if (suite := suites.by_object(env)) is not None:
         return suite
-    parts = protocol.wrapped(env)
+    parts = _wrapped(env)
     if len(parts) != 1:
         return OldEnvironment(env, params) if _is_old(env, params) else env
     ((name, part),) = parts.items()
@@ -90,7 +101,7 @@ class OldEnvironment(Bridge):
             unhurried, _, _, ends, _ = step(key, state, action, _longer(params, self.limit_name))
             terminated = done & jnp.asarray(ends, bool)
             obs = obs if is_plain else where(jnp.any(done > terminated), *_arrays(unhurried, obs))
-        if not is_plain and hasattr(self.source, "step_env"):
+        if not is_plain and protocol.has_own(self.source, "step_env"):
             # Its own reset is then never chosen, and so never computed.
             obs, after, *_ = without_terminations(self.source).step(key, state, action, params)
         if FINAL in info and "truncated" in info:
@@ -143,6 +154,11 @@ class _FiveValues:
         return obs, state, reward, jnp.logical_or(terminated, truncated), info
 
 
+def _wrapped(env: Any) -> dict[str, Any]:
+    """One that leaves `step` to gymnax's base class is no wrapper, whatever it holds."""
+    return {} if protocol.has_plain_step(env) else protocol.wrapped(env)
+
+
 def _is_old(env: Any, params: Any) -> bool:
     if not protocol.has_plain_step(env):
         return _count_values(env, params) == 5
@@ -183,7 +199,7 @@ def _is_meant(params: Any) -> Any:
 
 def _longer(params: Any, name: str) -> Any:
     change = {name: getattr(params, name) + 1}
-    return params._replace(**change) if isinstance(params, tuple) else dataclasses.replace(params, **change)
+    return params._replace(**change) if hasattr(params, "_replace") else dataclasses.replace(params, **change)
 
 
 def _is_cut(info: Any) -> Array:

@@ -76,6 +76,8 @@ def _own(env: Any, params: Any) -> Env:
         if (new := renewed()) is env:
             raise
         made = checked(_unchecked(new, params))
+    if made.horizon == 1:
+        legacy.warn_of_inherited_limit(made.env, params)
     if made.horizon is None and legacy.is_renewed(made.env):
         return made.with_traits(horizon=max(ASSUMED_LIMIT, (_stated_limit(made.env, params) or 0) + 1))
     return made

@@ -177,3 +177,22 @@ def test_another_package_under_the_name_of_gymnax_is_named(tmp_path):
 def test_what_is_trusted_passes_the_check(name):
     env = pg.make_env(name)
     assert checked(env).with_traits(dtypes=None).traits == env.traits
+
+
+@pytest.mark.parametrize(
+    "space", [gymnasium.spaces.MultiDiscrete([2, 3]), spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)])]
+)
+def test_several_choices_are_read_from_a_space(space):
+    env = pg.make_env(variant(action_space=lambda self, params: space)())
+    assert (env.actions.kind, env.actions.sizes, env.bounds) == ("multi-discrete", (2, 3), None)
+    with pytest.raises(pg.InputError, match=r"needs a MultiCategorical .* \(5,\) and sizes \(2, 3\)"):
+        pg.sample_batch(env, lambda params, obs: pg.Categorical(jnp.zeros(5)), None)
+
+
+def test_a_suite_that_is_not_installed_gives_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "navix", None)
+    monkeypatch.delitem(sys.modules, "pg_jax.envs.suites.navix", raising=False)
+    with pytest.raises(pg.InputError, match=r"pip install navix\. .*\[navix\]"):
+        pg.make_env("Navix/Empty-5x5-v0")
+    with pytest.raises(pg.InputError, match="Unknown suite 'barx'. Did you mean 'brax'"):
+        pg.make_env("barx/hopper")

@@ -119,11 +119,11 @@ class Silent(GymnaxWrapper):
     [
         (Climb(), 1, True),
         (Inherits(), 1, False),
-        (Folded(), 1, True),
-        (FiveValues(), 1, True),
-        (Bare(), 1, True),
+        pytest.param(Folded(), 1, True, marks=pytest.mark.slow),
+        pytest.param(FiveValues(), 1, True, marks=pytest.mark.slow),
+        pytest.param(Bare(), 1, True, marks=pytest.mark.slow),
         (LogWrapper(Doubled(Doubled(Climb()))), 4, True),
-        (Silent(Climb()), 1, False),
+        pytest.param(Silent(Climb()), 1, False, marks=pytest.mark.slow),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -145,6 +145,7 @@ def test_an_old_environment_runs_as_it_is(env, scale, shows_limit):
     assert pg.make_env(env).horizon == (10_000 if isinstance(env, Inherits) > shows_limit else 4)
 
 
+@pytest.mark.slow
 def test_a_five_value_wrapper_of_a_new_environment_keeps_its_limit_and_compiles_once(compiles):
     env, params = gymnax.make("Pendulum-v1")
     old = Silent(LegacyStepAPIWrapper(env)), params
@@ -152,3 +153,14 @@ def test_a_five_value_wrapper_of_a_new_environment_keeps_its_limit_and_compiles_
     compiles.clear()
     assert pg.make_env(pg.make_env(old)).env == pg.make_env(old).env
     assert not compiles
+
+
+def test_an_inherited_limit_with_no_other_sign_of_age_holds_with_a_warning():
+    class Unmarked(environment.Environment):
+        reset_env, action_space = Inherits.reset_env, Climb.action_space
+
+        def step_env(self, *arguments):
+            return Inherits().step_env(*arguments)
+
+    with pytest.warns(UserWarning, match="end after one step"):
+        assert pg.make_env(Unmarked()).horizon == 1

@@ -40,3 +40,12 @@ def test_starts_on_demand_are_the_same_starts_and_few_more_are_drawn_than_needed
     jax.tree.map(np.testing.assert_array_equal, *results)
     np.testing.assert_array_equal(results[1][1].stock >= 0, ended)
     assert ended.sum() <= len(drawn) <= ended.sum() + 2
+
+
+def test_a_reset_that_builds_a_level_is_seen_to_be_costly():
+    class Levels(Store):
+        def reset_env(self, key, params):
+            obs, state = super().reset_env(key, params)
+            return obs, state.replace(stock=jax.random.uniform(key, (200, 200)).mean())
+
+    assert pg.make_env(Levels()).traits.costly_reset and not pg.make_env(Store()).traits.costly_reset

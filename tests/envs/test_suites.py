@@ -265,24 +265,10 @@ def test_what_cannot_be_trained_is_refused_by_name():
 
 def test_a_suite_goes_through_the_command_line_a_folder_and_a_saved_policy(tmp_path):
     need("jumanji")
-    small = ["hidden=8", "num_envs=4", "num_steps=8", "env.max_steps_in_episode=6"]
-    main(
-        [
-            "sweep",
-            "ppo",
-            "jumanji/tetris-v0",
-            "--steps",
-            "64",
-            "--seeds",
-            "2",
-            "--set",
-            *small,
-            "--out",
-            str(tmp_path),
-            "--save-policies",
-        ]
-    )
-    assert pg.load(tmp_path).episode_length.max() <= 6
+    small = "hidden=8 num_envs=4 num_steps=8 env.max_steps_in_episode=6"
+    command = f"sweep ppo jumanji/tetris-v0 --steps 64 --seeds 2 --set {small} --save-policies --out"
+    status = main([*command.split(), str(tmp_path)])
+    assert status == 0 and pg.load(tmp_path).episode_length.max() <= 6
     policy = pg.load_policy(tmp_path, seed=1)
     assert (policy.env.name, policy.env.horizon) == ("jumanji/Tetris-v0", 6)
     _, first = need("jumanji").make("Tetris-v0").reset(jax.random.PRNGKey(0))
