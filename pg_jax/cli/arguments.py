@@ -34,15 +34,19 @@ class Compare:
     )
     """Built-ins' names, or file.py:function."""
     env: Annotated[str, arg(metavar="NAME")] = "Catch-bsuite"
-    """A gymnax environment, or file.py:name. Where it has no exact gradient, variances are sampled."""
+    """A gymnax environment, TokenTask, or file.py:name. With no exact gradient, variances are sampled."""
     algorithm: Annotated[str, arg(metavar="NAME")] = "reinforce"
-    """What trains with each estimator: reinforce, a2c, ppo, trpo or impala."""
+    """What trains with each estimator: reinforce, grpo, a2c, ppo, trpo or impala."""
     seeds: Count = "64"
     """How many seeds, or which: 0-9 or 3,5,8."""
     steps: Number = None
     """Environment steps of each run. By default 20,000 on Catch, and else 100,000."""
     critic: Name = None
     """The critic of the table: exact (the default, if there is one), zero, wrong, fitted or file.py:name."""
+    group_size: Number = None
+    """Each run of this many episodes shares a start, in the table and in training."""
+    objective: Name = None
+    """What the table's bias is against, such as "kl_regularized(0.1)", "best_of(4)" or file.py:function."""
     set: Pairs = dataclasses.field(default_factory=list)
     """Settings on top of the preset, such as gamma=0.9, hidden=64x64 or env.gravity=9."""
     out: Path = None
@@ -62,7 +66,7 @@ class Verify:
     estimator: Positional[Annotated[str, arg(metavar="ESTIMATOR")]]
     """A built-in's name, or file.py:function."""
     env: Name = None
-    """A gymnax environment, or file.py:name. By default a battery of awkward MDPs."""
+    """A gymnax environment, TokenTask, or file.py:name. By default a battery of awkward MDPs."""
     critic: Name = None
     """any (the default: all of the others), zero, exact, wrong, or your own as file.py:name."""
     time_limit: Name = None
@@ -73,6 +77,18 @@ class Verify:
     """Columns in a batch: episodes, or segments."""
     num_steps: Number = None
     """Check on segments of this many rows, which run on through resets."""
+    group_size: Number = None
+    """Check on groups of this many whole episodes, which share a start."""
+    objective: Name = None
+    """Such as "kl_regularized(0.1)", "entropy_regularized(0.1)", "best_of(4)" or file.py:function."""
+    policy: Name = None
+    """With --env: a network of your own, as file.py:name. By default a linear policy."""
+    params: Name = None
+    """With --env: the policy's parameters, as file.py:name. By default seeded random ones."""
+    reference: Name = None
+    """With --env: the reference policy's parameters, as file.py:name. By default seeded random ones."""
+    behind: Annotated[str | None, arg(metavar="KL,KL", help_behavior_hint="")] = None
+    """Also give the bias where the acting policy is these KLs behind. By default, only for a loss."""
     up_to_scale: bool = False
     """Only the direction counts, and the scale is reported."""
     budget: Number = None
@@ -94,9 +110,9 @@ class Verify:
 @dataclasses.dataclass(kw_only=True)
 class Training:
     algorithm: Positional[Annotated[str, arg(metavar="ALGORITHM")]]
-    """reinforce, a2c, ppo, trpo, impala, dqn or q_learning. It starts from its preset for the environment."""
+    """reinforce, grpo, a2c, ppo, trpo, impala, dqn or q_learning. It starts from its preset."""
     env: Positional[Annotated[str, arg(metavar="ENV")]]
-    """A gymnax environment such as CartPole-v1, or file.py:name."""
+    """A gymnax environment such as CartPole-v1, TokenTask, or file.py:name."""
     steps: Count = "100_000"
     """Environment steps of a run, such as 5e5."""
     estimator: Name = None

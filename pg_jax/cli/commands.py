@@ -44,7 +44,8 @@ def _verify(command: Verify) -> int:
         estimator = pg.configure(reading.estimator(command.estimator), **settings)
         handled = ("estimator", "env", "set", "json")
         options = {name: value for name, value in vars(command).items() if name not in handled}
-        options["critic"] = command.critic and reading.from_file(command.critic)
+        for name in ("critic", "objective", "policy", "params", "reference"):
+            options[name] = options[name] and reading.from_file(options[name])
         report = pg.verify(estimator, command.env and reading.environment(command.env), **options)
     print(json.dumps(report.to_dict(), indent=2) if command.json else report)
     return _VERDICTS[report.verdict]
@@ -57,13 +58,15 @@ def _compare(command: Compare) -> int:
     by_label = pg.estimators.labelled(map(reading.estimator, command.estimators))
     if len(by_label) > pg.plots.MOST_LINES:
         raise InputError(f"One figure shows at most {pg.plots.MOST_LINES} estimators. Use pg-jax sweep.")
-    algorithm, env = _set_up(command.algorithm, command.env, command.set, first_look=True)
+    own = [f"{name}={text}" for name in ("group_size", "objective") if (text := getattr(command, name))]
+    algorithm, env = _set_up(command.algorithm, command.env, [own, *command.set], first_look=True)
     if "estimator" not in algorithm.settings():
-        raise InputError(f"{algorithm.name} uses no estimator. Choose reinforce, a2c, ppo, trpo or impala.")
+        raise InputError(f"{algorithm.name} uses no estimator. Choose a policy gradient, such as reinforce.")
     usual = _FIRST_STEPS if (algorithm.name, env.name) == _FIRST_LOOK else 100_000
     steps, seeds = checks.count("steps", command.steps or usual), reading.seeds(command.seeds)
 
-    shared = {name: getattr(algorithm, name) for name in ("gamma", "time_limit", "discount_steps")}
+    names = "gamma", "time_limit", "discount_steps", "group_size", "objective"
+    shared = {name: getattr(algorithm, name) for name in names}
     shared["num_steps"] = algorithm.num_steps if algorithm.collector.resets else None
     has_own_critic = algorithm.critic is not None and not isinstance(algorithm.critic.network, str)
     critic = (
@@ -109,7 +112,7 @@ def _sweep(command: Sweep) -> int:
     leads = process.join_hosts(command)
     with together() as hosts:
         algorithm, env, options = _training(command)
-        options |= {"seeds": reading.seeds(command.seeds), "grid": reading.grid(command.grid)}
+        options |= {"seeds": reading.seeds(command.seeds), "grid": reading.grid(command.grid, env)}
         hosts.gather(None)
     options |= {"save_policies": command.save_policies, "chunk_size": command.chunk_size}
     name = f"sweep-{algorithm.name}-{env.name}"
@@ -141,9 +144,12 @@ def _training(command: Training) -> tuple[Any, Any, dict[str, Any]]:
 
 def _set_up(name: str, env_text: str, given: list[list[str]], first_look: bool = False) -> tuple[Any, Any]:
     """The preset and the environment, with the settings of --set."""
-    settings = {key: reading.value(key, text) for key, text in reading.pairs(given).items()}
-    of_env = {key[4:]: settings.pop(key) for key in list(settings) if key.lower().startswith("env.")}
+    texts = reading.pairs(given)
+    of_env = {
+        key[4:]: reading.from_file(texts.pop(key)) for key in list(texts) if key.lower().startswith("env.")
+    }
     env = pg.make_env(reading.environment(env_text), of_env or None)
+    settings = {key: reading.value(key, text, env) for key, text in texts.items()}
     algorithm = pg.preset(name, env)
     if first_look and (algorithm.name, env.name) == _FIRST_LOOK:
         algorithm = algorithm.with_settings(_FIRST_SETTINGS)

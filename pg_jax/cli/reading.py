@@ -1,5 +1,6 @@
 """From what is typed on a command line to estimators, environments, settings and grids."""
 
+import itertools
 import re
 import sys
 import types
@@ -33,17 +34,26 @@ def from_file(text: str) -> Any:
 
 
 def estimator(text: str) -> Any:
-    """From `gae`, `file.py:function`, `gae(lam=0.5)` or `normalized(gae)`."""
+    """From `gae`, `file.py:function`, `gae(lam=0.5)`, or a wrapper.
+
+    Those are written `normalized(gae)`, `per_group(gae)` and `with_kl(gae, k3_in_loss, beta=0.1)`.
+    """
     if match := re.fullmatch(r"normalized\((.+)\)", text.strip(), re.IGNORECASE):
         return pg.normalized(estimator(match[1]))
+    if match := re.fullmatch(r"per_group\((.+)\)", text.strip(), re.IGNORECASE):
+        return pg.per_group(estimator(match[1]))
+    if match := re.fullmatch(r"with_kl\((.+)\)", text.strip(), re.IGNORECASE):
+        inner, *rest = _split(match[1]) or [""]
+        settings = pairs([[word if "=" in word else f"form={word}" for word in rest]])
+        return pg.configure(pg.with_kl(estimator(inner), settings.pop("form", "k1_in_reward")), **settings)
     match = re.fullmatch(r"(.+?)\(([^()]*)\)", text.strip())
     function = pg.estimators.as_estimator(from_file(match[1] if match else text))
     return pg.configure(function, **pairs([_split(match[2])])) if match else function
 
 
 def environment(text: str) -> Any:
-    """A gymnax name, or from a file an environment or something that makes one."""
-    env = from_file(text)
+    """A name, or from a file an environment or something that makes one."""
+    env = pg.TokenTask if checks.plain(text) == "tokentask" else from_file(text)
     return env() if isinstance(env, type | types.FunctionType) else env
 
 
@@ -60,14 +70,19 @@ def pairs(groups: list[list[str]]) -> dict[str, str]:
     return found
 
 
-def value(name: str, text: str) -> Any:
-    """A setting's value. Numbers and names stay text, which the setting itself reads."""
+def value(name: str, text: str, env: Any = None) -> Any:
+    """A setting's value. Numbers and names stay text, which the setting itself reads.
+
+    A reference may be a saved policy, which acts in `env`.
+    """
+    if name.lower() == "reference" and not checks.is_none(text) and from_file(text) is text:
+        return pg.load_policy(text, env=env)
     return estimator(text) if name.lower() == "estimator" else from_file(text)
 
 
-def grid(groups: list[list[str]]) -> dict[str, list[Any]]:
+def grid(groups: list[list[str]], env: Any = None) -> dict[str, list[Any]]:
     """{name: values} from words such as gamma=0.9,0.99."""
-    return {name: [value(name, each) for each in _split(text)] for name, text in pairs(groups).items()}
+    return {name: [value(name, each, env) for each in _split(text)] for name, text in pairs(groups).items()}
 
 
 def seeds(text: str) -> Any:
@@ -92,7 +107,9 @@ def seeds(text: str) -> Any:
 
 def _split(text: str) -> list[str]:
     """At the commas that are not in brackets."""
-    return [part.strip() for part in re.split(r",(?![^(\[]*[)\]])", text) if part.strip()]
+    depths = itertools.accumulate((letter in "([") - (letter in ")]") for letter in text)
+    marked = "".join("\0" if letter == "," and not depth else letter for letter, depth in zip(text, depths))
+    return [part.strip() for part in marked.split("\0") if part.strip()]
 
 
 def _module(path: Path) -> types.ModuleType:

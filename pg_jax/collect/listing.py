@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pg_jax.collect.rollout import Steps, Trajectory
-from pg_jax.types import FiniteMDP
+from pg_jax.types import Collector, FiniteMDP
 
 
 class Law(NamedTuple):
@@ -49,6 +49,11 @@ class Listing:
             probability = np.concatenate([probability[going], probability[parent] * mdp.initial[first]])
             time, state = np.concatenate([time[going], 0 * first]), np.concatenate([state[going], first])
         self._history, self.probability = (np.concatenate(part) for part in zip(*finished))
+
+    @property
+    def first_state(self) -> np.ndarray:
+        """[E]."""
+        return np.unravel_index(self._history[:, 0, 0], self._mdp.probability.shape)[0]
 
     def trajectory(self, columns: np.ndarray) -> Trajectory:
         """The columns numbered `columns` [C] as a rollout gives them, [T, C], with states as observations.
@@ -129,6 +134,25 @@ def count_batches(columns: float, batch_size: int, ordered: bool) -> float:
     ways = math.lgamma(columns + batch_size) - math.lgamma(columns) - math.lgamma(batch_size + 1)
     log_count = batch_size * math.log(columns) if ordered else ways
     return round(math.exp(log_count)) if log_count < 62 * math.log(2) else math.inf
+
+
+def episodes_by_start(mdp: FiniteMDP, probs: np.ndarray, longest: int) -> np.ndarray:
+    """How many episodes begin in each start [starts], where none has more than `longest` steps."""
+    branches, ways = _branches(mdp, probs), np.ones(len(probs))
+    for _ in range(longest):
+        ways = np.minimum(branches @ np.where(mdp.terminal, 1, ways), 2.0**62)
+    return ways[mdp.initial > 0]
+
+
+def batches_of(
+    collector: Collector, mdp: FiniteMDP, probs: np.ndarray, counted: tuple[float, int], ordered: bool
+) -> float:
+    """How many batches there are, from what the collector has `counted`. Groups are batches of their own."""
+    (columns, longest), size = counted, collector.group_size
+    if size is None or columns == math.inf:
+        return count_batches(columns, collector.num_envs, ordered)
+    groups = sum(count_batches(ways, size, ordered) for ways in episodes_by_start(mdp, probs, longest))
+    return count_batches(groups, collector.num_envs // size, ordered)
 
 
 def _branches(mdp: FiniteMDP, probs: np.ndarray) -> Any:

@@ -11,12 +11,15 @@ from pg_jax._util.checks import InputError
 from pg_jax._util.configured import configure
 from pg_jax._xla.tracing import same_code
 from pg_jax.collect.assembly import TIME_LIMITS
-from pg_jax.collect.collectors import collector_for
+from pg_jax.collect.collectors import Episodes, collector_for
 from pg_jax.estimators import labelled, reward_to_go
 from pg_jax.estimators.application import require_fit
+from pg_jax.exact.models.mdp import TabularMDP
+from pg_jax.objectives.reading import read_objective, require_batches_for
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.methods.choice import measure
 from pg_jax.verification.methods.compiled import CompiledEstimator
+from pg_jax.verification.methods.eager import runner_for
 from pg_jax.verification.methods.evidence import Evidence
 from pg_jax.verification.methods.job import Job, Options
 from pg_jax.verification.methods.recursion import multiple_of_reward_to_go, recurse
@@ -25,6 +28,7 @@ from pg_jax.verification.methods.sampling import chunk_of
 from pg_jax.verification.problems.reading import critics_meant, read_critic, read_subject
 from pg_jax.verification.problems.world import Use, World
 from pg_jax.verification.reporting.estimator_table import Comparison, Row
+from pg_jax.verification.staleness import falling_behind, read_behind
 
 _SAMPLED_ROWS = 2**20
 
@@ -37,7 +41,7 @@ def compare(
     params: Any = None,
     *,
     gamma: float = 0.99,
-    batch_size: int = 8,
+    batch_size: int | None = None,
     critic: Any = None,
     time_limit: str = "terminal",
     discount_steps: bool = True,
@@ -46,6 +50,10 @@ def compare(
     seed: int = 0,
     behaviour: Any = None,
     num_steps: int | None = None,
+    group_size: int | None = None,
+    objective: Any = None,
+    reference: Any = None,
+    behind: Any = None,
 ) -> Comparison:
     """A table with a row for each estimator: exact wherever it can be, and with intervals elsewhere.
 
@@ -54,6 +62,7 @@ def compare(
     Args:
         estimators: A list of functions and built-ins' names, or a dictionary of them by label.
         env: A `TabularMDP`, an `LQG`, or a gymnax name or environment. By default "Catch-bsuite".
+        batch_size: Columns in a batch. By default 8, or one group.
         critic: One critic, in any form that `verify` takes. By default "exact", or where there is none,
             "fitted": a small regression on separate episodes.
         episodes: How many to sample, the same ones for all estimators. By default a million rows' worth.
@@ -61,7 +70,8 @@ def compare(
     The other arguments are those of `verify`.
     """
     by_label = labelled(estimators)
-    batch_size = checks.count("batch_size", batch_size)
+    group_size, wanted = checks.optional_count("group_size", group_size), read_objective(objective)
+    batch_size = checks.optional_count("batch_size", batch_size) or group_size or 8
     time_limit = checks.choice("time_limit", time_limit, TIME_LIMITS)
     options = Options.read(None, 0.05, method, episodes, seed)
     options = dataclasses.replace(options, rows=_SAMPLED_ROWS, stop_early=False)
@@ -70,21 +80,23 @@ def compare(
         raise InputError(
             "compare needs one critic: 'exact', 'zero', 'wrong', a table, a function or a network."
         )
-    rows = None if num_steps is None else checks.count("num_steps", num_steps)
-    collector = collector_for(batch_size, rows)
+    rows = checks.optional_count("num_steps", num_steps)
+    collector = collector_for(batch_size, rows, group_size)
+    require_batches_for(wanted, collector, time_limit)
     for estimator in by_label.values():
         require_fit(estimator, collector)
-    subject = read_subject("Catch-bsuite" if env is None else env, policy, params)
+    subject = read_subject("Catch-bsuite" if env is None else env, policy, params).with_reference(reference)
+    kls = read_behind(behind, list(by_label.values()), isinstance(subject.mdp, TabularMDP))
     world = subject.world(
         gamma=checks.number("gamma", gamma, 0, 1),
         collector=collector,
         warmup=rows or 0,
-        use=Use(checks.flag("discount_steps", discount_steps)),
-        behaviour=subject.read_behaviour(behaviour),
+        use=Use(checks.flag("discount_steps", discount_steps), objective=wanted),
+        behaviour=subject.read_params("behaviour", behaviour),
         own_critic=own_critic,
     )
     (critic,) = critics_meant(name or ("exact" if "exact" in world.critics else "fitted"), world)
-    jobs = [Job(CompiledEstimator(each), critic, time_limit) for each in by_label.values()]
+    jobs = [Job(runner_for(each), critic, time_limit) for each in by_label.values()]
 
     members = chunk_of(world, options)
     arguments = world, world.batch(world.draw(options.seed_for(), members.size), critic, time_limit), members
@@ -93,10 +105,12 @@ def compare(
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda job: job.compiled(*arguments), jobs))
         found = measure(world, jobs, options)
+        stale = falling_behind(world, jobs, kls, options)
     table = [
         _row(name, *_with_known_mean(evidence, world, job, options), job.compiled.seconds(*arguments))
         for name, job, evidence in zip(by_label, jobs, found)
     ]
+    table = [dataclasses.replace(row, behind=each) for row, each in zip(table, stale)]
     targets = world.targets(critic, time_limit)
     return Comparison(
         env=world.name,
@@ -108,16 +122,20 @@ def compare(
         rows=tuple(table),
         num_steps=rows,
         ratio_range=world.ratio_range if world.off_policy else None,
+        group_size=group_size,
+        objective="return" if wanted is None else wanted.name,
     )
 
 
 def _with_known_mean(found: Evidence, world: World, job: Job, options: Options) -> tuple[Evidence, str]:
     """A sampled variance with an exact mean, where a formula gives that; and the method of the mean."""
-    multiple = multiple_of_reward_to_go(job.compiled.estimator, world.batch_size)
+    multiple = multiple_of_reward_to_go(job.compiled.estimator, world)
     if found.method == "sampling" and multiple is not None:
         plain = job._replace(compiled=CompiledEstimator(configure(reward_to_go)))
         with contextlib.suppress(InputError):
-            mean = multiple * recurse(world, plain, options).mean
+            # A column's mean is the same whether or not it shares its start.
+            alone = dataclasses.replace(world, collector=Episodes(1)) if world.group_size else world
+            mean = multiple * recurse(alone, plain, options).mean
             return dataclasses.replace(found, mean=mean, radius=0.0), "formula"
     return found, found.method
 

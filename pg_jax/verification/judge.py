@@ -7,14 +7,16 @@ import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from pg_jax._util.configured import Configured
 from pg_jax._util.labels import label
-from pg_jax.collect.assembly import TIME_LIMITS
+from pg_jax._util.trees import flatten
 from pg_jax.estimators import as_estimator
 from pg_jax.estimators.application import require_fit
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.methods.choice import measure
-from pg_jax.verification.methods.compiled import CompiledEstimator
+from pg_jax.verification.methods.eager import runner_for
 from pg_jax.verification.methods.enumeration import mean_without_tail
 from pg_jax.verification.methods.evidence import EXACT_TOLERANCE
 from pg_jax.verification.methods.job import Job, Options
@@ -28,8 +30,10 @@ from pg_jax.verification.reporting.case import Case
 from pg_jax.verification.reporting.conditions import Condition, conditions_of
 from pg_jax.verification.reporting.formatting import listed, percent
 from pg_jax.verification.reporting.mistakes import ADVICE, SCALES, TIME_LIMIT, mistakes_in
+from pg_jax.verification.reporting.other_objectives import optimized_by
 from pg_jax.verification.reporting.report import Report
 from pg_jax.verification.reporting.segment_mistakes import segment_mistakes
+from pg_jax.verification.staleness import falling_behind
 
 # The part of the sampling budget for a case that is shown but does not count, and for an extra world.
 _SIDE_SHARE, _EXTRA_SHARE = 1 / 16, 1 / 64
@@ -37,6 +41,7 @@ _SIDE_SHARE, _EXTRA_SHARE = 1 / 16, 1 / 64
 _TRIALS = 8
 # Compiling releases the interpreter's lock.
 _THREADS = 3
+_SHORT = 4
 
 
 class Judge:
@@ -44,7 +49,7 @@ class Judge:
 
     def __init__(self, estimator: Configured, critic: str, time_limit: str, options: Options) -> None:
         self.estimator, self.critic, self.time_limit, self.options = estimator, critic, time_limit, options
-        self._compiled = CompiledEstimator(estimator)
+        self._compiled = runner_for(estimator)
 
     def report(self, suite: Suite, diagnose: bool = True) -> Report:
         """The verdict on the suite's worlds, and by default its diagnosis."""
@@ -66,11 +71,35 @@ class Judge:
             return Report(label(self.estimator), tuple(filter(self._counts, cases)))
         return self._diagnosed(cases, suite, suite.skipped + skipped + left_out, notes)
 
+    def with_staleness(self, report: Report, kls: tuple[float, ...]) -> Report:
+        """`report` with the bias at each of `kls`, in the case with the most short columns."""
+
+        def richness(case: Case) -> tuple[float, ...]:
+            world = case.world
+            assert isinstance(world, TableWorld)
+            is_plain = not (world.off_policy or world.is_extra or world.collector.resets)
+            return (
+                is_plain,
+                world.longest <= _SHORT,
+                world.longest > 1,
+                case.critic == "exact",
+                world.num_columns,
+            )
+
+        if not kls:
+            return report
+        case = max(report.cases, key=richness)
+        with own_errors():
+            (found,) = falling_behind(
+                case.world, [Job(self._compiled, case.critic, case.time_limit)], kls, self.options
+            )
+        return dataclasses.replace(report, behind=found, behind_case=case)
+
     def cases(self, world: World, settings: list[tuple[str, str]] | None = None) -> list[Case]:
         """By default every critic against both targets. Raises `Refusal` if the estimator refuses."""
         require_fit(self.estimator, world.collector)
         chosen = critics_meant(self.critic, world)
-        limits = [self.time_limit] if world.is_extra else TIME_LIMITS
+        limits = [self.time_limit] if world.is_extra else world.time_limits
         settings = settings or list(itertools.product(dict.fromkeys(chosen + world.critics), limits))
 
         def same_as(critic: str, limit: str) -> tuple[str, str]:
@@ -128,6 +157,14 @@ class Judge:
         mistakes = self._mistakes(on_target) if is_biased else []
         if not is_biased and all(case.batch_size == 1 for case in cases):
             notes.append("Only B = 1 was checked, where no bias from comparing episodes can show.")
+        if not is_biased and all(case.batch_size == case.group_size for case in cases):
+            notes.append(
+                "Each batch was one group, where no bias from mixing groups can show. Raise batch_size."
+            )
+        if not is_biased and all(_is_at_its_reference(case.world) for case in cases):
+            notes.append(
+                "The reference is the policy itself, where every KL term has a gradient of 0. Use another."
+            )
         tables = [case.world for case in cases if isinstance(case.world, TableWorld)]
         if (
             not is_biased
@@ -142,11 +179,16 @@ class Judge:
                 notes.insert(0, f'Under time_limit="bootstrap": {TIME_LIMIT}. {ADVICE[TIME_LIMIT]}')
             elif is_biased:
                 mistakes.append(TIME_LIMIT)
-        conditions = []
+        conditions, optimizes = [], None
         if is_biased and suite is not None:
             conditions = conditions_of(on_target, functools.partial(self._fresh_cases, suite))
+            optimizes = optimized_by(list(report.cases), functools.partial(self._cases_like, suite))
         return dataclasses.replace(
-            report, conditions=tuple(conditions), mistakes=tuple(mistakes), notes=tuple(notes)
+            report,
+            conditions=tuple(conditions),
+            mistakes=tuple(mistakes),
+            notes=tuple(notes),
+            optimizes=optimizes,
         )
 
     def _mistakes(self, cases: list[Case]) -> list[str]:
@@ -163,7 +205,7 @@ class Judge:
             case = next(case for case in cases if case.verdict == "biased")
             settings = [(critic, case.time_limit) for critic in dict.fromkeys([case.critic, "exact"])]
             with contextlib.suppress(Refusal):
-                larger = self.cases(case.world.resized(case.batch_size + 1), settings)
+                larger = self.cases(case.world.resized(case.batch_size + (case.group_size or 1)), settings)
                 by_mean = mistakes_in(cases + larger)
         return by_mean + at_edges
 
@@ -178,6 +220,19 @@ class Judge:
                 if tried == _TRIALS or any(case.verdict == "biased" for case in cases):
                     return cases
         return cases if tried > 1 else []
+
+    def _cases_like(self, suite: Suite, case: Case, count: int) -> list[Case]:
+        """Up to `count` new cases with the same kind of batch, critic and target."""
+
+        def is_alike(world: World) -> bool:
+            return (
+                world.collector == case.world.collector
+                and not world.off_policy
+                and _shape(world) == _shape(case.world)
+            )
+
+        worlds = itertools.islice(filter(is_alike, suite.fresh(count)), count)
+        return [found for world in worlds for found in self.cases(world, [(case.critic, case.time_limit)])]
 
     def _ignores_tail(self, cases: list[Case]) -> bool:
         """Whether an exact critic serves whole episodes under "terminal" only, and its tail is unread."""
@@ -217,6 +272,11 @@ def _sampled_aside(aside: list[Case], kept: list[Case]) -> list[str]:
         f"{why}, so {len(aside)} further cases were sampled{among}. They showed no bias, and the verdict "
         f"leaves them out. The sharpest rules out a bias above {least}, and the weakest above {most}."
     ]
+
+
+def _is_at_its_reference(world: World) -> bool:
+    is_needed = world.objective is not None and world.objective.needs_reference
+    return is_needed and np.array_equal(flatten(world.params), flatten(world.reference))
 
 
 def _shape(world: World) -> str:

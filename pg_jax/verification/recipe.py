@@ -5,6 +5,9 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+import numpy as np
+
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import Configured
 from pg_jax._util.keys import key_of
@@ -33,7 +36,7 @@ Verify = Callable[[Any, Question, str | None], Report]
 def recipe_subject(recipe: Recipe, env: Any, policy: Any, params: Params) -> Subject:
     """The environment with the recipe's policy, unless another is given, and as the recipe bounds it."""
     subject = read_subject(env, recipe.policy if policy is None else policy, params)
-    if subject.mdp.num_actions is not None:
+    if isinstance(subject.mdp, TabularMDP) or not make_env(subject.mdp).actions.is_bounded:
         return subject
     bounded = dataclasses.replace(recipe, policy=subject.policy)  # type: ignore[type-var]
     return subject._replace(policy=bounded.policy_function(make_env(subject.mdp)))
@@ -56,6 +59,11 @@ def first_update(
             params, critic_params = widen(jit(functools.partial(_start, recipe, env, seed))())
         subject = subject._replace(params=params) if has_own_start else subject
         critic = at_params(critic, critic_params) if is_learned else critic
+    if subject.reference is None:
+        # A run's reference is its initial policy, unless the recipe has one, which may be another network's.
+        given = recipe.reference and recipe.reference.params
+        fits = jax.tree.map(np.shape, given) == jax.tree.map(np.shape, subject.params)
+        subject = subject.with_reference(given if fits else subject.params)
     (collector,) = question.collectors
     return subject.world(
         gamma=question.gamma, collector=collector, use=question.use, behaviour=behaviour, own_critic=critic
@@ -78,7 +86,8 @@ def recipe_notes(recipe: Recipe, question: Question, report: Report, verify: Ver
     yield (
         f"This is what the recipe hands to its update rule on a fresh batch, as a mean over {over}, against "
         "the true gradient. Not covered: the clipping of ratios and of the gradient's norm, reused "
-        "minibatches, a trust region, the scaling of observations and rewards, and the optimiser."
+        "minibatches, a trust region, the scaling of observations and rewards, the units in which a default "
+        "Gaussian policy moves, and the optimiser."
     )
 
 
@@ -114,8 +123,11 @@ def _sources(recipe: Recipe, question: Question, report: Report, verify: Verify)
         *checks,
         *[("", inner or recipe.estimator, {}, None)] * bool(habits),
     ]:
+        asked = dataclasses.replace(plain, **changes)
+        if name not in ("", _STALE):
+            asked = dataclasses.replace(asked, use=asked.use._replace(objective=None))
         try:
-            alone = verify(estimator, dataclasses.replace(plain, **changes), critic)
+            alone = verify(estimator, asked, critic)
         except InputError:
             continue  # There is no exact critic here, or no time limit for whole episodes.
         subject = f"{alone.estimator} {name}" if name == _STALE else f"{name or alone.estimator}, alone"

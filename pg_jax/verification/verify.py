@@ -8,10 +8,12 @@ from pg_jax._util.checks import InputError
 from pg_jax._util.configured import Configured
 from pg_jax._xla.tracing import same_code
 from pg_jax.collect.assembly import TIME_LIMITS
-from pg_jax.collect.collectors import Episodes, Segments, collector_for
+from pg_jax.collect.collectors import Episodes, Segments, collector_for, in_groups
 from pg_jax.estimators import as_estimator
 from pg_jax.estimators.application import needs_whole_episodes, require_fit
-from pg_jax.types import Collector, Recipe
+from pg_jax.exact.models.mdp import TabularMDP
+from pg_jax.objectives.reading import read_objective, require_batches_for
+from pg_jax.types import Collector, EpisodeObjective, Objective, Recipe
 from pg_jax.verification.judge import Judge
 from pg_jax.verification.methods.job import LEVEL, Options
 from pg_jax.verification.problems.battery import Battery
@@ -21,6 +23,7 @@ from pg_jax.verification.problems.suite import OwnProblem, Question, Suite
 from pg_jax.verification.problems.world import Use
 from pg_jax.verification.recipe import first_update, recipe_notes, recipe_subject
 from pg_jax.verification.reporting.report import Report
+from pg_jax.verification.staleness import read_behind
 
 _DEFAULTS: dict[str, Any] = {"gamma": None, "critic": "any", "time_limit": "terminal", "discount_steps": True}
 _MOST_BUDGET = 1000
@@ -48,6 +51,10 @@ def verify(
     num_steps: int | None = None,
     up_to_scale: bool = False,
     budget: float | None = None,
+    group_size: int | None = None,
+    objective: Any = None,
+    reference: Any = None,
+    behind: Any = None,
 ) -> Report:
     """Compares the estimator's mean with the exact gradient, and says why they differ if they do.
 
@@ -62,6 +69,12 @@ def verify(
             1, 2, 3, 8, 16 and 64.
         num_steps: Check on segments of this many rows. With an `mdp` they begin where a run stands after as
             many steps, and by default only whole episodes are checked. The battery has both kinds.
+        group_size: Check on whole episodes, of which each run of this many shares a start. A batch is then
+            by default one group, and in the battery also two.
+        objective: One of `pg.objectives`, or a function of listed episodes. By default the return.
+        reference: The reference policy's parameters, a pytree like `params`. By default seeded random ones.
+        behind: KLs, in nats a step. The report also gives the bias where the acting policy is that far
+            behind. By default 0.001, 0.01 and 0.1 for a loss, and otherwise none.
         critic: "any" (the default: zero, exact and wrong ones), "exact", "zero" or "wrong"; a table V [S] or
             [H + 1, S], or Q [S, A] or [H + 1, S, A]; a function of one observation; or a `Critic` or linen
             module, which is checked at random parameters.
@@ -87,13 +100,19 @@ def verify(
     time_limit = checks.choice("time_limit", chosen["time_limit"], TIME_LIMITS)
     gamma = 0.99 if chosen["gamma"] is None and mdp is not None else chosen["gamma"]
     is_stale = checks.flag("off_policy", off_policy) or (behaviour is None and bool(recipe and recipe.lag))
+    wanted = recipe.objective if recipe is not None and objective is None else read_objective(objective)
+    sizes = {"batch_size": batch_size, "num_steps": num_steps, "group_size": group_size}
+    counts = (checks.optional_count(*pair) for pair in sizes.items())
+    collectors = _collectors(estimator, recipe, wanted, mdp is None, *counts)
+    require_batches_for(wanted, collectors[0], time_limit)
     question = Question(
-        collectors=_collectors(estimator, recipe, batch_size, num_steps, in_battery=mdp is None),
+        collectors=collectors,
         gamma=None if gamma is None else checks.number("gamma", gamma, 0, 1),
         use=Use(
             discount_steps=checks.flag("discount_steps", chosen["discount_steps"]),
             entropy_bonus=0.0 if recipe is None else float(recipe.entropy_bonus),
             in_recipe=recipe is not None,
+            objective=wanted,
         ),
         acting=(False, True) if is_stale else (behaviour is not None,),
         own_critic=own_critic,
@@ -103,7 +122,7 @@ def verify(
 
     subject = first = None
     if mdp is None:
-        _require_battery_fits(policy, params, behaviour, own_critic, options)
+        _require_battery_fits([policy, params, behaviour, reference], own_critic, options)
         search = 1.0 if budget is None else checks.number("budget", budget, 0, _MOST_BUDGET)
     elif budget is not None:
         raise InputError("budget is the length of the battery's search. With an mdp, sampling has episodes=.")
@@ -113,10 +132,12 @@ def verify(
             if recipe is None
             else recipe_subject(recipe, mdp, policy, params)
         )
-        behaviour = subject.read_behaviour(behaviour)
+        behaviour = subject.read_params("behaviour", behaviour)
+        subject = subject.with_reference(reference)
         if recipe is not None:
             has_own_start = policy is None and params is None and recipe.policy is not None
             first = first_update(recipe, subject, question, behaviour, has_own_start, options.seed)
+    kls = read_behind(behind, [estimator], subject is None or isinstance(subject.mdp, TabularMDP))
 
     def report_on(estimator: Any, asked: Question, named_critic: str | None) -> Report:
         suite: Suite
@@ -125,7 +146,8 @@ def verify(
         else:
             suite = OwnProblem(subject, asked, behaviour, None if asked.is_aside else first)
         judge = Judge(as_estimator(estimator), named_critic or critic, time_limit, options)
-        return judge.report(suite, diagnose=named_critic is None)
+        report = judge.report(suite, diagnose=named_critic is None)
+        return report if asked.is_aside else judge.with_staleness(report, kls)
 
     report = report_on(estimator, question, None)
     if recipe is None:
@@ -148,25 +170,35 @@ def _read_recipe(given: Any) -> Recipe | None:
 
 
 def _collectors(
-    estimator: Configured, recipe: Recipe | None, batch_size: Any, num_steps: Any, in_battery: bool
+    estimator: Configured,
+    recipe: Recipe | None,
+    objective: Objective | None,
+    in_battery: bool,
+    size: int | None,
+    rows: int | None,
+    group_size: int | None,
 ) -> tuple[Collector, ...]:
     """The kinds of batch to check, with 0 for a size that is left open."""
-    size = 0 if batch_size is None else checks.count("batch_size", batch_size)
-    rows = None if num_steps is None else checks.count("num_steps", num_steps)
-    collector = collector_for(size, rows)
     if recipe is not None:
         own = recipe.collector
-        collector = own.resized(size or own.num_envs, rows or own.num_steps)
-    elif in_battery and rows is None and not needs_whole_episodes(estimator):
-        return Episodes(size), Segments(size, 0)
+        plain = own.resized(0, rows or own.num_steps)
+        collector = in_groups(plain, group_size).resized(size or recipe.columns_at_once, plain.num_steps)
+        require_fit(estimator, collector)
+        return (collector,)
+    is_of_episodes = isinstance(objective, EpisodeObjective)
+    if isinstance(objective, EpisodeObjective) and objective.least_group > 1 and not (size or group_size):
+        group_size = 2 * objective.least_group
+    collector = collector_for(size or group_size or 0, rows, group_size)
     require_fit(estimator, collector)
+    if in_battery and group_size and not size:
+        return collector, collector.resized(2 * group_size, None)
+    if in_battery and not (rows or group_size or is_of_episodes or needs_whole_episodes(estimator)):
+        return Episodes(size or 0), Segments(size or 0, 0)
     return (collector,)
 
 
-def _require_battery_fits(
-    policy: Any, params: Any, behaviour: Any, own_critic: Any, options: Options
-) -> None:
-    if policy is not None or params is not None or behaviour is not None:
+def _require_battery_fits(of_policy: list[Any], own_critic: Any, options: Options) -> None:
+    if any(part is not None for part in of_policy):
         raise InputError("The battery has its own policy. To check with yours, pass an mdp as well.")
     if not (own_critic is None or is_network(own_critic) or callable(own_critic)):
         raise InputError("A table of values belongs to one MDP, so pass that mdp as well.")

@@ -48,7 +48,7 @@ def tabulate(env: Any, env_params: Any = None, *, max_states: int = 200_000) -> 
         return env.env if env.horizon == env.env.horizon else env.env.replace(horizon=env.horizon)
     with float32(), _refusing(env.name), keyed_on(env_code(env)):
         if env.num_actions is None:
-            raise InputError("its actions are continuous.")
+            raise InputError(f"its actions are {env.actions.kind}.")
         law = known_law(env) or deterministic_law(env)
         return law if isinstance(law, TabularMDP) else explore(law, max_states)
 

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from pg_jax.batch import Batch
+from pg_jax.collect.listing import Listing
 from pg_jax.verification.methods.compiled import side_by_side
 from pg_jax.verification.problems.tabular import TableWorld, fits
 from pg_jax.verification.problems.world import World
@@ -22,27 +23,53 @@ def begins_ordered(world: World) -> bool:
     return (world.batch_size <= _SMALL or not fits(world, ordered=False)) and fits(world, ordered=True)
 
 
+class Tuples:
+    """All ways to draw `size` items of probabilities [E], in every order or as sorted multisets."""
+
+    def __init__(self, of_item: np.ndarray, size: int, ordered: bool) -> None:
+        self._base, self._size, self._multisets = len(of_item), size, None
+        if ordered:
+            self.probability = functools.reduce(np.multiply.outer, [of_item] * size).ravel()
+        else:
+            self._multisets, log_orders = _multisets(len(of_item), size)
+            with np.errstate(divide="ignore"):
+                self.probability = np.exp(log_orders + np.log(of_item)[self._multisets].sum(axis=1))
+
+    def __getitem__(self, numbers: np.ndarray) -> np.ndarray:
+        """The items [N, size] of the tuples `numbers` [N]."""
+        if self._multisets is not None:
+            return self._multisets[numbers]
+        return numbers[:, None] // self._base ** np.arange(self._size)[::-1] % self._base
+
+
 class Batches:
-    """Batches by number, each with its `probability`. That of a multiset is the sum over its orders."""
+    """Batches by number, each with its `probability`. That of a multiset is the sum over its orders.
+
+    A batch is a tuple of independent groups. Where no starts are shared, each column is one.
+    """
 
     def __init__(self, world: TableWorld, ordered: bool) -> None:
         self.world, self.ordered, self.chunk = world, ordered, world.chunk(world.listed_rows)
-        of_column, size = world.listing.probability, world.batch_size
+        count, size = len(world.listing.probability), world.batch_size
         self._assembled = world.memo if world.is_reused else {}
-        self._pool = _POOL if len(of_column) <= _POOL else min(len(of_column), self.chunk * size)
-        if ordered:
-            self.probability = functools.reduce(np.multiply.outer, [of_column] * size).ravel()
-        else:
-            self._members, log_orders = _multisets(len(of_column), size)
-            with np.errstate(divide="ignore"):
-                self.probability = np.exp(log_orders + np.log(of_column)[self._members].sum(axis=1))
+        self._pool = _POOL if count <= _POOL else min(count, self.chunk * size)
+        self._groups, of_group = np.arange(count)[:, None], world.listing.probability
+        if world.group_size:
+            self._groups, of_group = _groups(world.listing, world.group_size, ordered)
+        self._tuples = Tuples(of_group, size // self._groups.shape[1], ordered)
+        self.probability = self._tuples.probability
 
     def members(self, numbers: np.ndarray) -> np.ndarray:
         """The columns [N, B] of the batches `numbers` [N]. Those of a multiset are sorted."""
-        if not self.ordered:
-            return self._members[numbers]
-        base = len(self.world.listing.probability)
-        return numbers[:, None] // base ** np.arange(self.world.batch_size)[::-1] % base
+        return self._groups[self._tuples[numbers]].reshape(len(numbers), -1)
+
+    def shuffled(self, members: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """`members` [N, B] in random orders that keep each group together."""
+        if not self.world.group_size:
+            return rng.permuted(members, axis=1)
+        groups = rng.permuted(members.reshape(len(members), -1, self.world.group_size), axis=2)
+        order = np.argsort(rng.random(groups.shape[:2]), axis=1)
+        return np.take_along_axis(groups, order[:, :, None], axis=1).reshape(members.shape)
 
     @functools.cached_property
     def largest_payment(self) -> np.ndarray:
@@ -67,6 +94,18 @@ class Batches:
             numbers = np.arange(self._pool) % len(world.listing.probability)
             self._assembled[key] = world.batch(world.listing.trajectory(numbers), critic, time_limit)
         return self._assembled[key]
+
+
+def _groups(listing: Listing, size: int, ordered: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The columns [U, size] of every group from every start, and their probabilities [U]."""
+    members, probability, first = [], [], listing.first_state
+    for start in np.unique(first):
+        columns = np.flatnonzero(first == start)
+        of_start = listing.probability[columns].sum()
+        tuples = Tuples(listing.probability[columns] / of_start, size, ordered)
+        members.append(columns[tuples[np.arange(len(tuples.probability))]])
+        probability.append(of_start * tuples.probability)
+    return np.concatenate(members), np.concatenate(probability)
 
 
 @functools.lru_cache(maxsize=32)

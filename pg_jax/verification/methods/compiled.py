@@ -33,7 +33,10 @@ from pg_jax.verification.problems.world import World
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
-    """What tracing shows of an estimator at one shape. `code` is its fingerprint."""
+    """What tracing shows of an estimator at one shape. `code` is its fingerprint.
+
+    An eager estimator has no `program`.
+    """
 
     code: str
     is_randomized: bool
@@ -41,8 +44,8 @@ class Traits:
 
     @functools.cached_property
     def is_single_precision(self) -> bool:
-        """Whether anything on the way to the answer is cast to float32."""
-        return "f32[" in str(self.program)
+        """Whether anything on the way to the answer may be cast to float32."""
+        return self.program is None or "f32[" in str(self.program)
 
 
 class CompiledEstimator:
@@ -80,7 +83,7 @@ class CompiledEstimator:
 
     def traits(self, world: World, columns: Batch) -> Traits:
         """Those at the shape of the world's batches."""
-        shape = len(columns.reward), world.batch_size, tuple(columns.critic)
+        shape = len(columns.reward), world.batch_size, world.group_size, tuple(columns.critic)
         if shape not in self._traits:
             arguments = self.estimator, _one_batch(columns, world.batch_size), world.params
             with float64(), refusals(self.estimator):
@@ -93,12 +96,12 @@ class CompiledEstimator:
 
     def seconds(self, world: World, columns: Batch, members: np.ndarray) -> float:
         """The time for one estimate: the best of three calls, after one that compiles."""
-        times = []
-        for _ in range(4):
-            start = time.perf_counter()
-            self(world, columns, members)
-            times.append((time.perf_counter() - start) / len(members))
-        return min(times[1:])
+        return min([self._timed(world, columns, members) for _ in range(4)][1:])
+
+    def _timed(self, world: World, columns: Batch, members: np.ndarray) -> float:
+        start = time.perf_counter()
+        self(world, columns, members)
+        return (time.perf_counter() - start) / len(members)
 
 
 def side_by_side(num_batches: int, batch_size: int) -> np.ndarray:

@@ -73,7 +73,7 @@ def _if_symmetric(batches: Batches, job: Job, options: Options) -> Tally | None:
         repeated = np.resize(np.arange(len(numbers)), batches.chunk - len(numbers))
         members = batches.members(numbers)
         estimates = _estimates(
-            batches, job, np.concatenate([members, rng.permuted(members[repeated], axis=1)])
+            batches, job, np.concatenate([members, batches.shuffled(members[repeated], rng)])
         )
         in_order, shuffled = estimates[: len(numbers)], estimates[len(numbers) :]
         if not np.isfinite(in_order).all():
@@ -119,7 +119,7 @@ def _in_pairs(batches: Batches, job: Job, size: int, options: Options, look: int
     for places in _in_chunks(ends[-1], batches.chunk // 2):
         numbers = np.searchsorted(ends, places, side="right")
         members = np.tile(batches.members(numbers), (2, 1))
-        members = members if batches.ordered else rng.permuted(members, axis=1)
+        members = members if batches.ordered else batches.shuffled(members, rng)
         estimates = _estimates(batches, job, members, options.seed_for(look, places[0]))
         weights = batches.probability[numbers] / (2 * pairs[numbers])
         tally.add(estimates, np.tile(weights, 2))

@@ -74,6 +74,11 @@ class Evidence:
         with np.errstate(invalid="ignore"):
             return norm(self.mean - self._multiple * self.gradient)
 
+    @property
+    def relative_bias(self) -> float:
+        """inf if an estimate is not finite."""
+        return self.bias / self.unit if self.is_finite else math.inf
+
     @functools.cached_property
     def is_finite(self) -> bool:
         return bool(np.isfinite(self.mean).all())

@@ -26,7 +26,7 @@ def recurse(world: World, job: Job, options: Options) -> Evidence:
     if form is None or not isinstance(world, TableWorld) or not _is_plain(world):
         raise InputError(
             f"There is no recursion for {estimator.name} here. It needs a TabularMDP, whole on-policy "
-            "episodes and a built-in estimator of the reward-to-go, baseline, TD or GAE kind."
+            "independent episodes and a built-in estimator of the reward-to-go, baseline, TD or GAE kind."
         )
     horizon, table = world.mdp.horizon, world.outputs(job.critic, job.time_limit)["value"]
     values = table[0].copy() if horizon is None else at_times(table, np.arange(horizon + 1))
@@ -41,14 +41,20 @@ def recurse(world: World, job: Job, options: Options) -> Evidence:
 
 
 def _is_plain(world: TableWorld) -> bool:
-    return not (world.off_policy or world.collector.resets or world.cuts_episodes or world.use.entropy_bonus)
+    if world.off_policy or world.collector.resets or world.cuts_episodes or world.use.entropy_bonus:
+        return False
+    return (world.group_size or 1) == 1 or np.count_nonzero(world.mdp.initial) == 1
 
 
-def multiple_of_reward_to_go(estimator: Configured, batch_size: int) -> float | None:
+def multiple_of_reward_to_go(estimator: Configured, world: World) -> float | None:
     """The estimator's mean over that of `reward_to_go`, for built-ins that compare a batch's episodes."""
+    if estimator.settings.get("outcome") and not world.use.discount_steps:
+        return None
     if estimator.function is estimators.leave_one_out or estimator.function is estimators.optimal_baseline:
         return 1.0
-    return 1 - 1 / batch_size if estimator.function is estimators.batch_mean else None
+    if estimator.function is estimators.batch_mean:
+        return 1 - 1 / (world.group_size or world.batch_size)
+    return 1.0 if world.group_size and _form(estimator) == {} else None
 
 
 def _form(estimator: Configured) -> dict[str, Any] | None:

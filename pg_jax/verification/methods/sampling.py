@@ -10,7 +10,11 @@ import numpy as np
 
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import configure
+from pg_jax._util.precision import float64
+from pg_jax._xla.compiling import jit
 from pg_jax.estimators import importance_sampling, reward_to_go
+from pg_jax.objectives.regularized import penalized
+from pg_jax.types import StepObjective
 from pg_jax.verification.methods import bounds
 from pg_jax.verification.methods.bounds import Tally, norm
 from pg_jax.verification.methods.compiled import CompiledEstimator, side_by_side
@@ -30,8 +34,8 @@ class Trial:
         self.standing_for_target = world.reference_critic(job.critic, job.time_limit)
         self.reference_critic = job.critic if self.has_target else self.standing_for_target or job.critic
         self.magnitude = world.magnitude(job.critic, job.time_limit)
-        # What one column that has not been seen could add to its batch's estimate.
-        self.reach = 2 * self.magnitude * world.largest_score / batch_size
+        # What one column or group that has not been seen could add to its batch's estimate.
+        self.reach = 2 * self.magnitude * world.largest_score * (world.group_size or 1) / batch_size
         self.own, self.reference, self.difference = Tally(), Tally(), Tally()
         self.most = options.most_batches(world.rows, batch_size, world.cost, job.share)
         self.size = min(max(self.most // 16, 256), self.most) if options.stop_early else self.most
@@ -102,6 +106,8 @@ def chunk_of(world: World, options: Options) -> np.ndarray:
 def sample_batches(world: World, jobs: list[Job], options: Options) -> list[Evidence]:
     """The evidence for each job. All see the same columns, a chunk at a time."""
     sound = configure(importance_sampling if world.off_policy else reward_to_go)
+    # The penalty of an objective is no part of the batch's rewards.
+    paid = _penalized if isinstance(world.objective, StepObjective) else lambda columns, _: columns
     reference, members = CompiledEstimator(sound, with_bonus=False), chunk_of(world, options)
     trials = [Trial(world, job, options) for job in jobs]
     for chunk in itertools.count():
@@ -121,10 +127,15 @@ def sample_batches(world: World, jobs: list[Job], options: Options) -> list[Evid
                 columns = complete(trial.reference_critic, time_limit)
                 if not world.use.discount_steps:
                     columns = columns.replace(step_weight=world.gamma ** np.asarray(columns.time, np.float64))
+                with float64():
+                    columns = paid(columns, world.objective)
                 references[tail] = reference(world, columns, members)
                 _require_finite(references[tail], world)
             trial.add(estimates, references[tail])
     return [trial.evidence() for trial in trials]
+
+
+_penalized = jit(penalized)
 
 
 def _require_finite(reference: np.ndarray, world: World) -> None:

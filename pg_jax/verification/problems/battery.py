@@ -10,10 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pg_jax._util.checks import InputError
-from pg_jax.collect.listing import count_batches, law_after
+from pg_jax.collect.listing import batches_of, law_after
+from pg_jax.fingerprints import is_built_in
 from pg_jax.types import Collector, CriticFunction
 from pg_jax.verification.problems import battery_mdps
-from pg_jax.verification.problems.battery_mdps import EPISODES, LONG_PAIRS, LONG_SEGMENT, MORE_EPISODES, Entry
+from pg_jax.verification.problems.battery_mdps import (
+    EPISODES,
+    GROUPS,
+    LONG_PAIRS,
+    LONG_SEGMENT,
+    MORE_EPISODES,
+    Entry,
+)
 from pg_jax.verification.problems.parameters import critic_function, perturbed
 from pg_jax.verification.problems.suite import Question
 from pg_jax.verification.problems.table_critics import Outputs
@@ -81,9 +89,10 @@ class Battery:
         self._critic = question.own_critic
         if self._critic is not None:
             self._critic = critic_function(self._critic, np.zeros(battery_mdps.NUM_FEATURES, np.float32))
-        self._build = _kept_world if self._critic is None else _world
+        self._build = _kept_world if self._critic is None and is_built_in(question.use.objective) else _world
         self.skipped: list[str] = []
         self._fixed = [pair for collector in question.collectors for pair in self._fitting(collector)]
+        self._fixed = list(dict.fromkeys(self._fixed))
         self._shapes = list(dict.fromkeys(shape for shape, _ in self._fixed))
         if missing := {each.kind for each in question.collectors} - {s.collector.kind for s in self._shapes}:
             raise InputError(
@@ -108,7 +117,7 @@ class Battery:
             return []
         return [*self._worlds(_shape(collector, LONG_PAIRS.batch_size, _length(LONG_PAIRS)), LONG_PAIRS)]
 
-    def fresh(self) -> Iterator[World]:
+    def fresh(self, least: int = 0) -> Iterator[World]:
         return (world for index in range(_MOST_FRESH) for world in self._random(1, index))
 
     def _fitting(self, collector: Collector) -> list[tuple[Shape, Entry]]:
@@ -118,20 +127,28 @@ class Battery:
             if (rows or 0) > _MOST_STEPS:
                 raise InputError(f"The battery's segments have at most {_MOST_STEPS} rows. Pass an mdp.")
             found = _listable(self._plan(collector))
+            if collector.group_size and not _has_enough_starts(found):
+                self.skipped.append(
+                    f"groups of {collector.group_size} at B = {size}, which are too many to list."
+                )
+                return []
+            if found and collector.group_size and not _has_two_choices(found):
+                found += _listable(self._plan(collector.resized(collector.group_size, rows)))
             if size > max(_ROWS) and not _has_two_choices(found):
                 self.skipped.append(f"{collector.kind} with more than one choice, too many at B = {size}.")
             return found
         # A recipe is met as near to its own shape as can be listed. Long segments leave room for the
         # simplest MDPs alone, so short ones join them.
         lengths = [rows and min(rows, _MOST_STEPS), *[_SHORT] * (collector.resets and (rows or 0) > _SHORT)]
-        found = []
+        found, unit = [], collector.group_size or 1
         for length in lengths:
-            sizes = (size, *(2**power for power in reversed(range(size.bit_length()))))
+            sizes = (size, *(unit << power for power in reversed(range((size // unit).bit_length()))))
             plans = (_listable(self._plan(collector.resized(each, length))) for each in sizes)
-            found += next(plan for plan in plans if plan)
-        if not _has_two_choices(found):
-            found += _listable(self._plan(collector.resized(min(size, max(_ROWS)), lengths[-1])))
-        nearest = found[0][0].collector
+            found += next((plan for plan in plans if _has_enough_starts(plan)), [])
+        if found and not _has_two_choices(found):
+            smaller = collector.group_size or min(size, max(_ROWS))
+            found += _listable(self._plan(collector.resized(smaller, lengths[-1])))
+        nearest = found[0][0].collector if found else collector
         if nearest != collector:
             self.skipped.append(
                 "the recipe's own batch, which is too large to list. In its place: "
@@ -144,6 +161,7 @@ class Battery:
         size, rows = collector.num_envs, collector.num_steps
         if not collector.resets:
             entries = [
+                *GROUPS * bool(collector.group_size),
                 *EPISODES,
                 *MORE_EPISODES * (size > 1),
                 *([battery_mdps.cut_episodes(rows)] if rows else []),
@@ -184,7 +202,13 @@ def _listable(plan: Iterator[tuple[Shape, Entry]]) -> list[tuple[Shape, Entry]]:
 
 def _has_two_choices(cases: list[tuple[Shape, Entry]]) -> bool:
     """With one choice in an episode, a wrong weight for its time or its history looks like a mere scale."""
-    return any(entry.name == battery_mdps.TWO_CHOICES for _, entry in cases)
+    names = battery_mdps.TWO_CHOICES, battery_mdps.TWO_CHOICES_TWO_STARTS
+    return any(entry.name in names for _, entry in cases)
+
+
+def _has_enough_starts(cases: list[tuple[Shape, Entry]]) -> bool:
+    """With one start, a scale that depends on a group's difficulty does not change the direction."""
+    return any(entry.starts > 1 or not shape.collector.group_size for shape, entry in cases)
 
 
 def _shape(collector: Collector, batch_size: int, rows: int) -> Shape:
@@ -198,21 +222,21 @@ def _length(entry: Entry) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _columns(collector: Collector, moves: Any, horizon: int | None, starts: int, warmup: int) -> float:
+def _batches(collector: Collector, moves: Any, horizon: int | None, starts: int, warmup: int) -> float:
+    """In every order for a small B, and else as multisets."""
     mdp = battery_mdps.mdp_of(Entry("", moves, horizon, 1.0, 1, starts=starts), np.random.default_rng(0))
     allowed = np.ones((mdp.num_states, mdp.num_actions))
     for state, options in enumerate(moves):
         allowed[state, len(options) :] = 0
     start = law_after(mdp, allowed / allowed.sum(axis=1, keepdims=True), warmup)
-    return collector.count(mdp, allowed, start, _FIXED_ROWS)[0]
+    counted = collector.count(mdp, allowed, start, _FIXED_ROWS)
+    return batches_of(collector, mdp, allowed, counted, ordered=collector.num_envs <= 3)
 
 
 def _rows_listed(shape: Shape, entry: Entry) -> float:
-    """In all batches of the entry's columns: in every order for a small B, and else as multisets."""
-    any_size = shape.collector.resized(1, shape.collector.num_steps)
-    columns = _columns(any_size, entry.moves, entry.horizon, entry.starts, entry.warmup or 0)
-    rows, size = shape.size
-    return count_batches(columns, size, ordered=size <= 3) * rows * size
+    """In all batches of the entry's columns."""
+    count = _batches(shape.collector, entry.moves, entry.horizon, entry.starts, entry.warmup or 0)
+    return count * math.prod(shape.size)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -223,17 +247,23 @@ def _random_entry(shape: Shape, seed: tuple[int, ...]) -> Entry:
         entries = [LONG_SEGMENT] if shape.size == (_ROWS[1], 1) else [*battery_mdps.segments(shape.rows)]
     else:
         cuts = collector.num_steps == shape.rows
-        entries = [entry for entry in (*EPISODES, *MORE_EPISODES) if cuts or _length(entry) <= shape.rows]
+        entries = [*EPISODES, *MORE_EPISODES]
+        if collector.group_size and shape.rows <= _SHORT:
+            entries = [*GROUPS]
+        entries = [entry for entry in entries if cuts or _length(entry) <= shape.rows]
     by_work = sorted(entries, key=functools.partial(_rows_listed, shape))
     fitting = [entry for entry in by_work if _rows_listed(shape, entry) <= _RANDOM_ROWS] or by_work[:1]
     entry, spread = fitting[rng.integers(len(fitting))], _SPREADS[seed[-1] % len(_SPREADS)]
+    name = f"{battery_mdps.RANDOM} {seed[-1]} ({entry.name})"
+    if entry.winning:
+        return entry._replace(name=name, push=float(rng.uniform(-1, 3)))
     is_corridor = entry.push >= _CORRIDOR_PUSH
     rarity = 1.0 if is_corridor or spread < 0.01 else _RARITIES[seed[-1] % len(_RARITIES)]
     if rarity < 1 and collector.resets and entry.horizon is None:
         # Its only way to end may be the rare action, and values a million times the gradient cost digits.
         entry = entry._replace(horizon=2 * (shape.rows + (entry.warmup or 0)))
     return entry._replace(
-        name=f"{battery_mdps.RANDOM} {seed[-1]} ({entry.name})",
+        name=name,
         gamma=float(
             rng.choice([1.0, 1.0, 63 / 64, 1 - 0.5 / _length(entry), int(rng.integers(56, 63)) / 64])
         ),

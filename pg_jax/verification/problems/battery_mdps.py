@@ -17,6 +17,7 @@ from pg_jax.distributions import Categorical
 from pg_jax.exact.models.mdp import TabularMDP
 
 TINY_REWARDS, TWO_CHOICES, RANDOM = "tiny rewards", "two choices", "random case"
+TWO_CHOICES_TWO_STARTS = "two choices, from unequal starts"
 NUM_ACTIONS, NUM_FEATURES = 3, 3
 
 # For each live state and each action that it allows: the next state, or two that can follow.
@@ -51,6 +52,7 @@ class Entry(NamedTuple):
         spread, offset: Rewards are `offset + spread * normal`.
         push: Added to the first action's logit.
         rarity: The second action's chance is about this much lower, and its rewards as much larger.
+        winning: If there are any, these pairs of a state and an action pay 1, and nothing else pays.
     """
 
     name: str
@@ -65,6 +67,7 @@ class Entry(NamedTuple):
     rarity: float = 1.0
     starts: int = 1
     aliased: bool = False
+    winning: tuple[tuple[int, int], ...] = ()
 
 
 def lanes(before: int, *branches: tuple[int, Any]) -> Moves:
@@ -120,6 +123,25 @@ MORE_EPISODES = (
     Entry("a choice, then chance", _branching_twice(0, by_chance=True), 3, 0.875, 64),
     Entry("three arms", lanes(0, _AT_ONCE, _AT_ONCE, _ends_after(1)), None, 0.5, 64, push=1.0),
     Entry("long lane", lanes(0, _FOR_EVER, _ends_after(2)), 132, 127 / 128, 2, offset=0.5),
+)
+
+
+_ONE_TOKEN = (_END, _END), (_END,), (_END, _END)
+_UNEQUAL_LENGTHS = (1, _END), (3,), (_END, 3), (_END,)
+_TWO_TOKENS = (1, _END), (_END, _END), (1, _END)
+_LUCK = ((_END, _END), _END), (_END,), (_END, _END, _END)
+# For groups. Each has two starts, and the push makes what wins in one of them likelier than in the other.
+GROUPS = tuple(
+    entry._replace(starts=2)
+    for entry in (
+        Entry("an easy and a hard start", _ONE_TOKEN, None, 1.0, 8, push=1.5, winning=((0, 0), (2, 1))),
+        Entry("answers of unequal length", _UNEQUAL_LENGTHS, None, 1.0, 8, push=1.0, winning=((3, 0),)),
+        Entry("unequal starts and lengths", _UNEQUAL_LENGTHS, None, 0.875, 8, offset=1.0, push=-1.0),
+        Entry("two choices, right or wrong", _TWO_TOKENS, None, 1.0, 8, push=1.0, winning=((1, 0), (2, 1))),
+        Entry(TWO_CHOICES_TWO_STARTS, _TWO_TOKENS, None, 0.75, 8, spread=2.0, push=0.5),
+        Entry("unequal starts, large rewards", _TWO_STARTS, 3, 1.0, 8, spread=1e3, push=2.0),
+        Entry("unequal starts, and luck", _LUCK, None, 0.9375, 8, offset=-2.0),
+    )
 )
 
 
@@ -198,6 +220,9 @@ def mdp_of(entry: Entry, rng: np.random.Generator) -> TabularMDP:
     first = np.where(is_random, rng.uniform(0.2, 0.8, is_random.shape), 1.0)
     reward = entry.offset + entry.spread * rng.normal(size=next_state.shape)
     reward[:, 1] /= entry.rarity
+    if entry.winning:
+        reward[:] = 0
+        reward[tuple(zip(*entry.winning))] = 1
     allowed = np.array([len(moves) for moves in entry.moves] + [0] * (states - live))
     initial = np.zeros(states)
     initial[[0, 2]] = (1, 0) if entry.starts == 1 else (0.625, 0.375)

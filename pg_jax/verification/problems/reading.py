@@ -1,6 +1,7 @@
 """Reading what the caller asks about: the environment, the policy and its parameters, and the critic."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -13,10 +14,10 @@ from jax import Array
 from pg_jax._util import checks
 from pg_jax._util.checks import InputError
 from pg_jax._util.precision import widen
-from pg_jax._util.trees import flatten
+from pg_jax._util.trees import flatten, require_like
 from pg_jax.critics import Critic
-from pg_jax.distributions import Categorical, Gaussian
-from pg_jax.envs import make_env
+from pg_jax.distributions import Categorical, Distribution, Gaussian
+from pg_jax.envs import Env, make_env
 from pg_jax.exact.models.lqg import LQG
 from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import Parameters
@@ -57,31 +58,36 @@ class Subject(NamedTuple):
     mdp: Any
     policy: Any
     params: Params
+    reference: Params = None
 
     def world(self, **settings: Any) -> World:
         """The most exact kind of `World` that these allow. `settings` are its other fields."""
+        parts, settings = self[:4], {"reference": self.reference, **settings}
         if isinstance(self.mdp, TabularMDP):
-            return TableWorld(*self, **settings)
-        if isinstance(self.mdp, LQG):
+            return TableWorld(*parts, **settings)
+        if isinstance(self.mdp, LQG) and settings["use"].objective is None:
             # A policy that is not affine has no closed form.
             with contextlib.suppress(InputError):
-                return QuadraticWorld(*self, **settings)
-        return SimulatedWorld(*self, **settings)
+                return QuadraticWorld(*parts, **settings)
+        return SimulatedWorld(*parts, **settings)
 
     def nearby(self, seed: int, amount: float) -> Params:
         """Other parameters of the policy. See `perturbed`."""
         return perturbed(self.params, seed, amount, self.policy)
 
-    def read_behaviour(self, behaviour: Params) -> Params:
-        """The acting policy's parameters in float64, or None."""
-        if behaviour is None:
+    def read_params(self, name: str, given: Params) -> Params:
+        """Other parameters of the policy, such as the acting ones, in float64; or None."""
+        if given is None:
             return None
-        wanted = jax.tree.map(np.shape, self.params)
-        behaviour = np.asarray(behaviour) if isinstance(self.params, np.ndarray) else behaviour
-        if callable(behaviour) or jax.tree.map(np.shape, behaviour) != wanted:
-            raise InputError(f"behaviour is the policy's parameters when it acted, of shapes {wanted}.")
-        as_params = jax.tree.map(lambda leaf, like: np.asarray(leaf, like.dtype), behaviour, self.params)
-        return _finite("behaviour", as_params)
+        given = np.asarray(given) if isinstance(self.params, np.ndarray) else given
+        require_like(name, given, self.params)
+        return _finite(
+            name, jax.tree.map(lambda leaf, like: np.asarray(leaf, like.dtype), given, self.params)
+        )
+
+    def with_reference(self, reference: Params) -> "Subject":
+        """With the caller's reference policy, if there is one."""
+        return self._replace(reference=self.read_params("reference", reference))
 
 
 def read_subject(env: Any, policy: Any, params: Params) -> Subject:
@@ -104,7 +110,10 @@ def read_subject(env: Any, policy: Any, params: Params) -> Subject:
 
 def _finite(name: str, params: Params) -> Params:
     if not np.isfinite(flatten(params)).all():
-        raise InputError(f"{name} holds NaN or inf. To mask an action, set its logit in the policy itself.")
+        why = " A reference that gives an action no chance makes the KL infinite." * (name == "reference")
+        raise InputError(
+            f"{name} holds NaN or inf.{why} To mask an action, set its logit in the policy itself."
+        )
     return params
 
 
@@ -118,6 +127,16 @@ def bounded_gaussian(params: dict[str, Array], obs: Any) -> Gaussian:
     return Gaussian(jnp.tanh(features(obs)) @ params["weights"] + params["bias"], params["log_std"])
 
 
+@dataclasses.dataclass(frozen=True)
+class _Linear:
+    """The default policy for any other kind of action: linear in the squashed observation."""
+
+    actions: Any
+
+    def __call__(self, params: Array, obs: Any) -> Distribution:
+        return self.actions.distribution(jnp.tanh(features(obs)) @ params)
+
+
 def _policy_and_params(env: Any, policy: Any, params: Any) -> tuple[Any, Any]:
     if isinstance(env, LQG) and policy in (None, LQG.policy):
         return LQG.policy, perturbed(env.init_params(), 0, 0.1) if params is None else params
@@ -129,6 +148,9 @@ def _policy_and_params(env: Any, policy: Any, params: Any) -> tuple[Any, Any]:
     if policy not in (None, table_policy):
         raise InputError("A policy that is a plain function needs its params too: pass params=.")
     width = flatten(obs).size
+    if isinstance(env, Env) and env.num_actions is None and not env.actions.is_bounded:
+        outputs = np.zeros((width, env.actions.outputs))
+        return _Linear(env.actions), perturbed(outputs, 0, 0.5) if params is None else params
     if env.num_actions is None:
         zeros = np.zeros(env.action_size)
         start = {"weights": np.zeros((width, env.action_size)), "bias": zeros, "log_std": zeros - 0.5}

@@ -16,14 +16,15 @@ from pg_jax._util.trees import flatten, over_steps
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on, new_key
 from pg_jax.batch import Batch, returns
-from pg_jax.collect.assembly import to_batch
+from pg_jax.collect.assembly import to_batch, with_reference
 from pg_jax.collect.rollout import Trajectory
 from pg_jax.critics import prediction
 from pg_jax.distributions import require_known_law
 from pg_jax.envs import Env, make_env
 from pg_jax.exact.models.lqg import LQG
 from pg_jax.fingerprints import env_code
-from pg_jax.types import Collector, Observation, Params, Policy
+from pg_jax.objectives.regularized import penalized
+from pg_jax.types import Collector, EpisodeObjective, Objective, Observation, Params, Policy
 from pg_jax.verification.problems.parameters import critic_function, is_network
 from pg_jax.verification.problems.world import World, draw_in_turn, features
 
@@ -40,6 +41,11 @@ class SimulatedWorld(World):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.env = make_env(self.mdp)
+        if isinstance(self.objective, EpisodeObjective):
+            raise InputError(
+                f"{self.objective.name} needs every episode's probability, and so a TabularMDP. {self.name} "
+                "cannot be made into one."
+            )
         if not (self.own_critic is None or is_network(self.own_critic) or callable(self.own_critic)):
             raise InputError(
                 f"A table of values needs a TabularMDP, and {self.name} is not one. Give the critic as a "
@@ -121,23 +127,34 @@ class SimulatedWorld(World):
                 key=None,
                 discount_steps=self.use.discount_steps,
                 bootstrap=time_limit == "bootstrap",
+                group_size=self.group_size,
             )
-            return batch.replace(obs=batch.obs[0])
+            reference = over_steps(functools.partial(self.function, self.reference), trajectory.steps.obs)
+            return with_reference(batch.replace(obs=batch.obs[0]), reference)
 
         return assemble
 
     @functools.cached_property
     def _pilot(self) -> Batch:
         """Columns that no test uses."""
-        trajectory = self.draw(_PILOT_SEED, 2 * self.resized(2).chunk(self.rows))
+        least = self.resized(self.group_size or 2)
+        trajectory = self.draw(_PILOT_SEED, least.batch_size * least.chunk(self.rows))
         return widen(self.batch(trajectory, "zero", "terminal"))
 
     @functools.cached_property
     def _pilot_steps(self) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray]:
         """The pilot's observations, times, actions and returns, each [steps, ...]."""
         batch = self._pilot
+        if (
+            self.objective
+            and self.objective.needs_reference
+            and not np.isfinite(batch.reference_log_prob).all()
+        ):
+            raise InputError(
+                f"The reference gives an action no chance, so {self.objective.name} is infinite."
+            )
         with float64():
-            to_go = np.asarray(_returns(batch))
+            to_go = np.asarray(_returns(batch, self.objective))
         return jax.tree.map(lambda x: x[batch.valid], (batch.obs, batch.time, batch.action, to_go))
 
     @functools.cached_property
@@ -224,4 +241,6 @@ def _draw(
     return draw_in_turn(collectors, functools.partial(policy, params), env, seed)
 
 
-_returns = jit(returns)
+@jit
+def _returns(batch: Batch, objective: Objective | None) -> Array:
+    return returns(penalized(batch, objective))

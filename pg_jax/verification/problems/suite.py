@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from pg_jax._util.trees import flatten
 from pg_jax.types import Collector, Params
 from pg_jax.verification.problems.reading import Subject
 from pg_jax.verification.problems.tabular import TableWorld, can_list
@@ -48,8 +49,8 @@ class Suite(Protocol):
     def instead_of(self, refused: World) -> list[World]:
         """A group to check if the estimator refuses the shape of `refused`."""
 
-    def fresh(self) -> Iterator[World]:
-        """Worlds that no group has, in the same shapes."""
+    def fresh(self, least: int = 0) -> Iterator[World]:
+        """Worlds that no group has, in the same shapes: those of at `least` so many policies."""
 
 
 class OwnProblem:
@@ -73,8 +74,8 @@ class OwnProblem:
         self._sizes.remove(refused.batch_size)
         return self.groups()[0] if self._sizes else []
 
-    def fresh(self) -> Iterator[World]:
-        for seed in range(_FRESH):
+    def fresh(self, least: int = 0) -> Iterator[World]:
+        for seed in range(max(_FRESH, least)):
             subject = self._subject._replace(params=self._subject.nearby(2 + seed, 0.5))
             yield from (
                 world.resized(self._sizes[0]) for world in self._worlds_at(subject, self._question.is_aside)
@@ -123,4 +124,7 @@ def _segments_with_endings(world: World) -> list[int]:
 
 def _is_same(one: World, other: World) -> bool:
     parts = ("params", "behaviour", "own_critic")
-    return one.warmup == other.warmup and all(getattr(one, part) is getattr(other, part) for part in parts)
+    is_alike = one.warmup == other.warmup and all(
+        getattr(one, part) is getattr(other, part) for part in parts
+    )
+    return is_alike and np.array_equal(flatten(one.reference), flatten(other.reference))

@@ -12,7 +12,7 @@ from jax import Array
 from pg_jax._util.precision import float32, float64, widen
 from pg_jax._xla.compiling import jit
 from pg_jax.batch import Batch
-from pg_jax.collect.assembly import to_batch
+from pg_jax.collect.assembly import to_batch, with_reference
 from pg_jax.collect.rollout import Trajectory
 from pg_jax.distributions import Categorical, Distribution
 from pg_jax.envs import Env, make_env
@@ -44,6 +44,7 @@ def batch_of_states(
     trajectory: Trajectory,
     tables: View,
     acting: Distribution,
+    reference: Distribution,
     gamma: float,
     bootstrap: bool,
     discount_steps: bool,
@@ -60,10 +61,12 @@ def batch_of_states(
 
     seen = view(rows_of(tables.obs, steps.obs), tables.critic, steps.time, steps.obs)
     following = view(None, {"value": tables.critic["value"]}, steps.time + 1, trajectory.last_obs)
+    anchor = rows_of(reference, steps.obs)
     steps = steps._replace(obs=seen, distribution=rows_of(acting, steps.obs), episode_return=None)
     with float64():
         return _assemble(
             Trajectory.of_transitions(steps, following),
+            anchor,
             np.float64(gamma),
             np.bool_(bootstrap),
             discount_steps,
@@ -76,10 +79,12 @@ def _look_up(table: np.ndarray, time: np.ndarray, state: np.ndarray) -> np.ndarr
 
 
 @functools.partial(jit, static_argnums=3)
-def _assemble(views: Trajectory, gamma: Array, bootstrap: Array, discount_steps: bool) -> Batch:
+def _assemble(
+    views: Trajectory, reference: Distribution, gamma: Array, bootstrap: Array, discount_steps: bool
+) -> Batch:
     settings = {"gamma": gamma, "key": None, "bootstrap": bootstrap, "discount_steps": discount_steps}
     batch = to_batch(views, attrgetter("distribution"), attrgetter("critic"), on_policy=False, **settings)
-    return batch.replace(obs=batch.obs.obs)
+    return with_reference(batch.replace(obs=batch.obs.obs), reference)
 
 
 @functools.lru_cache(maxsize=4)

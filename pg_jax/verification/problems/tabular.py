@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import softmax
+from scipy.special import log_softmax, softmax
 
 from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float64, widen
@@ -16,14 +16,15 @@ from pg_jax._util.trees import flatten
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on
 from pg_jax.batch import Batch
-from pg_jax.collect.listing import Law, Listing, count_batches, law_after
+from pg_jax.collect.listing import Law, Listing, batches_of, law_after
 from pg_jax.collect.rollout import Trajectory
 from pg_jax.distributions import Distribution
 from pg_jax.exact import segments
 from pg_jax.exact.chain import Chain
 from pg_jax.exact.models import tables
+from pg_jax.exact.objectives import NEVER, Evaluation
 from pg_jax.exact.policies import StatePolicy
-from pg_jax.types import Observation, Params, Policy
+from pg_jax.types import EpisodeObjective, Objective, Observation, Params, Policy
 from pg_jax.verification.problems.parameters import critic_function, is_network
 from pg_jax.verification.problems.table_batches import View, batch_of_states, draw_states
 from pg_jax.verification.problems.table_critics import (
@@ -43,8 +44,6 @@ MOST_STEPS = 20_000
 _SHORT_LIMIT, _SHORT_LIMIT_IN_RECIPE = 32, 256
 # A sampled episode is cut where less than this share of the objective's weight remains.
 _NEGLIGIBLE = 1e-8
-# An action that neither policy takes with this chance moves no float64 sum, and is not listed.
-_NEVER = 1e-18
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,13 +60,16 @@ class TableWorld(World):
         self.at_states = StatePolicy(self.mdp, self.function, self.params)
         self.at_states.params.require_floats()
         self.code = self.at_states.code
-        self.chain = self.at_states.chain(self.gamma)
         self.observations = widen(self.mdp.observation)
-        self.distributions, self.probs = self._policy_table(self.params)
+        self.references = self._at_states(self.reference)
+        self.evaluation = self.evaluate(self.objective, self.gamma)
+        # Its MDP pays the objective's penalty, so every value and target below has that in it.
+        self.chain = self.evaluation.chain
+        self.distributions, self.probs = self.policy_table(self.params)
         self.acting, acting_probs = self.distributions, self.probs
         if self.off_policy:
-            self.acting, acting_probs = self._policy_table(self.behaviour)
-        self.acting_probs = np.where(np.maximum(acting_probs, self.probs) > _NEVER, acting_probs, 0)
+            self.acting, acting_probs = self.policy_table(self.behaviour)
+        self.acting_probs = np.where(np.maximum(acting_probs, self.probs) > NEVER, acting_probs, 0)
         self.start = law_after(self.mdp, self.acting_probs, self.warmup)
         self.num_columns, self.longest = self.collector.count(
             self.mdp, self.acting_probs, self.start, MAX_ROWS
@@ -76,6 +78,30 @@ class TableWorld(World):
         self.memo: dict[Any, Any] = {}
         for name in ("outputs", "by_time", "targets", "reference_mean", "magnitude"):
             setattr(self, name, functools.cache(getattr(self, name)))
+
+    def evaluate(self, objective: Objective | None, gamma: float) -> Evaluation:
+        """Any objective at this policy."""
+        return Evaluation(objective, self.mdp, self.at_states.logits, self.reference_log_probs, gamma)
+
+    @functools.cached_property
+    def reference_log_probs(self) -> np.ndarray:
+        """[S, A]."""
+        with np.errstate(invalid="ignore"):
+            return log_softmax(np.where(self.mdp.terminal[:, None], 0, self.references.logits), axis=1)
+
+    def num_batches(self, ordered: bool) -> float:
+        """In every order, or as multisets."""
+        counted = self.num_columns, self.longest
+        return batches_of(self.collector, self.mdp, self.acting_probs, counted, ordered)
+
+    @functools.cached_property
+    def has_binary_returns(self) -> bool:
+        """Whether the columns are few whole episodes, which pay 0 or 1 at their end and nothing else."""
+        if self.collector.resets or self.num_columns * self.listed_rows > MAX_ROWS // 16:
+            return False
+        steps = self.listing.trajectory(np.arange(len(self.listing.probability))).steps
+        paid = self.gamma**steps.time * steps.reward
+        return bool(np.all((paid == 0) | ((paid == 1) & (steps.terminated | steps.truncated))))
 
     @property
     def critics(self) -> tuple[str, ...]:
@@ -125,7 +151,7 @@ class TableWorld(World):
     @functools.cached_property
     def cuts_episodes(self) -> bool:  # type: ignore[override]
         later = itertools.islice(self.chain.visits_by_time(1.0), self.collector.num_steps, None)
-        return super().cuts_episodes and next(later, np.zeros(1)).sum() > _NEVER
+        return super().cuts_episodes and next(later, np.zeros(1)).sum() > NEVER
 
     @property
     def one_obs(self) -> Observation:
@@ -144,7 +170,7 @@ class TableWorld(World):
 
     @functools.cached_property
     def largest_reward(self) -> float:
-        possible = self.mdp.probability * np.maximum(self.probs, self.acting_probs)[:, :, None] > _NEVER
+        possible = self.mdp.probability * np.maximum(self.probs, self.acting_probs)[:, :, None] > NEVER
         return float(np.abs(self.mdp.outcome_reward[possible]).max())
 
     @functools.cached_property
@@ -157,6 +183,8 @@ class TableWorld(World):
         tail = "exact" if self.use.in_recipe else critic
         if tail != critic:
             return self.targets(tail, time_limit)
+        if isinstance(self.objective, EpisodeObjective):
+            return [self.pull_back(self.evaluation.logit_gradient)]
         if not self.collector.resets:
             return [self._gradient(self._chain(self.mdp.horizon, tail, time_limit))]
         start = law_after(self.mdp, self.probs, self.warmup) if self.use.in_recipe else self.start
@@ -184,7 +212,7 @@ class TableWorld(World):
         """The mean [P] of the estimate with `E[w | s, a]` times the visits of s equal to `weights` [S, A]."""
         # Measured from the likeliest action, so that a nearly certain policy loses no digits.
         weights = weights - np.take_along_axis(weights, self.probs.argmax(axis=1)[:, None], axis=1)
-        return self._pull_back(self.probs * (weights - np.vecdot(self.probs, weights)[:, None]))
+        return self.pull_back(self.probs * (weights - np.vecdot(self.probs, weights)[:, None]))
 
     def magnitude(self, critic: str, time_limit: str) -> float:
         outputs = self.outputs(critic, time_limit)
@@ -205,7 +233,7 @@ class TableWorld(World):
         elif critic == "wrong":
             q_values = self._spoiled(self.outputs("exact", time_limit))
         elif time_limit == "bootstrap" and self.mdp.horizon is not None:
-            q_values = exact_q(Chain(self.mdp, self.probs, self.gamma, endless_values(self.chain)))
+            q_values = exact_q(Chain(self.chain.mdp, self.probs, self.gamma, endless_values(self.chain)))
         else:
             q_values = exact_q(self.chain)
         # Whatever else the caller's critic puts out, the estimator will look for under every critic.
@@ -223,7 +251,8 @@ class TableWorld(World):
     def batch(self, trajectory: Trajectory, critic: str, time_limit: str) -> Batch:
         at_states = View(self.observations, self.distributions, self.outputs(critic, time_limit))
         settings = self.gamma, time_limit == "bootstrap", self.use.discount_steps
-        return batch_of_states(trajectory, at_states, self.acting, *settings)
+        batch = batch_of_states(trajectory, at_states, self.acting, self.references, *settings)
+        return batch.replace(grouped_by=self.group_size)
 
     @property
     def _limit(self) -> float:
@@ -250,32 +279,36 @@ class TableWorld(World):
         if horizon is None or (time_limit == "terminal" and horizon == self.mdp.horizon):
             return self.chain
         tail = segments.at_times(self.outputs(critic, time_limit)["value"], np.array(horizon))
-        mdp = self.mdp if horizon == self.mdp.horizon else self.mdp.replace(horizon=horizon)
+        mdp = self.chain.mdp if horizon == self.mdp.horizon else self.chain.mdp.replace(horizon=horizon)
         return Chain(mdp, self.probs, self.gamma, tail * (time_limit == "bootstrap"))
 
     def _segment_q(self, laws: list[Law], critic: str, time_limit: str) -> np.ndarray:
         tail = self.outputs(critic, time_limit)["value"]
-        return segments.weighted_q(self.mdp, self.probs, self.gamma, laws, tail, time_limit == "bootstrap")
+        return segments.weighted_q(
+            self.chain.mdp, self.probs, self.gamma, laws, tail, time_limit == "bootstrap"
+        )
 
     def _discounted(self, by_time: np.ndarray) -> np.ndarray:
         return np.tensordot(self.gamma ** np.arange(len(by_time)), by_time, 1)
 
     def _gradient(self, chain: Chain) -> np.ndarray:
-        return (
-            self._own_gradient if chain is self.chain else self._pull_back(chain.logit_gradient(self.gamma))
-        )
+        return self._own_gradient if chain is self.chain else self.pull_back(chain.logit_gradient(self.gamma))
 
     @functools.cached_property
     def _own_gradient(self) -> np.ndarray:
-        return self._pull_back(self.chain.logit_gradient(self.gamma))
+        return self.pull_back(self.chain.logit_gradient(self.gamma))
 
-    def _pull_back(self, of_logits: np.ndarray) -> np.ndarray:
+    def pull_back(self, of_logits: np.ndarray) -> np.ndarray:
+        """A gradient in the logits [S, A] as one in the parameters [P], in the scale of an estimate."""
         return self.scale * flatten(self.at_states.pull_back(of_logits))
 
-    def _policy_table(self, params: Params) -> tuple[Any, np.ndarray]:
-        """The policy's distribution at every state, and its probabilities [S, A]."""
+    def _at_states(self, params: Params) -> Any:
         with float64(), keyed_on(self.code):
-            table = widen(_at_states(self.function, params, self.observations))
+            return widen(_at_states(self.function, params, self.observations))
+
+    def policy_table(self, params: Params) -> tuple[Any, np.ndarray]:
+        """The policy's distribution at every state, and its probabilities [S, A]."""
+        table = self._at_states(params)
         usable = np.isfinite(table.logits.max(axis=1, keepdims=True))
         if not np.all(usable[:, 0] | self.mdp.terminal):
             raise InputError("The acting policy's logits must be finite, or -inf to mask an action.")
@@ -307,7 +340,7 @@ def fits(world: World, ordered: bool) -> bool:
     """Whether the batches are few enough to list in this way. They are only counted."""
     if not isinstance(world, TableWorld):
         return False
-    rows = count_batches(world.num_columns, world.batch_size, ordered) * world.listed_rows * world.batch_size
+    rows = world.num_batches(ordered) * world.listed_rows * world.batch_size
     return rows <= min(world.most_rows(ordered), MAX_WORK / world.size)
 
 

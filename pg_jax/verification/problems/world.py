@@ -16,14 +16,17 @@ from pg_jax._util.trees import flatten
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on
 from pg_jax.batch import Batch
+from pg_jax.collect.assembly import TIME_LIMITS
 from pg_jax.collect.rollout import Trajectory
 from pg_jax.distributions import Categorical
 from pg_jax.envs import Env
 from pg_jax.fingerprints import code_of
 from pg_jax.policy import as_function
-from pg_jax.types import Actor, Collector, Observation, Params, Policy
+from pg_jax.types import Actor, Collector, EpisodeObjective, Objective, Observation, Params, Policy
+from pg_jax.verification.problems.parameters import perturbed
 
 _CHUNK_ENTRIES = 2**22
+_REFERENCE_SEED = 101
 
 
 class Use(NamedTuple):
@@ -32,11 +35,13 @@ class Use(NamedTuple):
     Attributes:
         in_recipe: The question is where a recipe's update points. So the target is completed with true values
             and not with the critic's, and estimates are divided as the recipe's loss is.
+        objective: Whose gradient is wanted, if not the return's.
     """
 
     discount_steps: bool = True
     entropy_bonus: float = 0.0
     in_recipe: bool = False
+    objective: Objective | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,6 +54,7 @@ class World:
         params: The policy's parameters, in float64.
         warmup: The steps that the environments have taken before the batch.
         behaviour: The parameters that act, if not `params`.
+        reference: The reference policy's parameters. By default, seeded ones well away from `params`.
         own_critic: The caller's values, function or network, if any.
         is_extra: It only widens the search. If it must be sampled it gets little of the budget, and counts
             only where it shows a bias.
@@ -63,6 +69,7 @@ class World:
     warmup: int = 0
     use: Use = Use()
     behaviour: Params = None
+    reference: Params = None
     own_critic: Any = None
     is_extra: bool = False
 
@@ -73,7 +80,9 @@ class World:
         self.function = as_function(self.policy)
         self.off_policy = self.behaviour is not None
         self.acting_params = self.behaviour if self.off_policy else self.params
-        self.size = flatten(self.params).size
+        self.size, self.objective = flatten(self.params).size, self.use.objective
+        if self.reference is None:
+            self.reference = perturbed(self.params, _REFERENCE_SEED, 0.5, self.policy)
 
     def resized(self, batch_size: int) -> Self:
         """The same with another B. Nothing that a world works out and keeps may depend on B."""
@@ -86,6 +95,15 @@ class World:
     @property
     def batch_size(self) -> int:
         return self.collector.num_envs
+
+    @property
+    def group_size(self) -> int | None:
+        return self.collector.group_size
+
+    @property
+    def time_limits(self) -> tuple[str, ...]:
+        """The targets that have a meaning here."""
+        return ("terminal",) if isinstance(self.objective, EpisodeObjective) else TIME_LIMITS
 
     @property
     def scale(self) -> float:
@@ -134,7 +152,10 @@ class World:
         raise NotImplementedError
 
     def reference_mean(self, critic: str, time_limit: str) -> np.ndarray | None:
-        """The mean [P] of the plain return's estimate on these batches, if it is known."""
+        """The mean [P] of the plain return's estimate on these batches, if it is known.
+
+        Its rewards have the objective's penalty taken off, if that has one.
+        """
         raise NotImplementedError
 
     def reference_critic(self, critic: str, time_limit: str) -> str | None:

@@ -61,8 +61,23 @@ class Case:
 
     @property
     def kind(self) -> str:
-        """Of batch: "whole episodes" or "segments"."""
+        """Of batch: "whole episodes", "groups" or "segments"."""
         return self.world.collector.kind
+
+    @property
+    def group_size(self) -> int | None:
+        """How many columns share a start; None where there are no groups."""
+        return self.world.group_size
+
+    @property
+    def objective(self) -> str:
+        """The name of what `gradient` is the gradient of."""
+        return "return" if self.world.objective is None else self.world.objective.name
+
+    @property
+    def reference(self) -> Any:
+        """The reference policy's parameters."""
+        return jax.tree.map(np.copy, self.world.reference)
 
     @property
     def num_steps(self) -> int | None:
@@ -106,7 +121,7 @@ class Case:
     @property
     def relative_bias(self) -> float:
         """`‖mean - gradient‖ / ‖gradient‖`; inf if an estimate is not finite."""
-        return self.evidence.bias / self.evidence.unit if self.evidence.is_finite else math.inf
+        return self.evidence.relative_bias
 
     @property
     def detectable_bias(self) -> float:
@@ -142,7 +157,7 @@ class Case:
         """Plain data for strict JSON. `mean` and `gradient` are flat lists; what is not finite is None."""
         names = (
             *("name", "gamma", "kind", "num_steps", "batch_size", "critic", "time_limit", "off_policy"),
-            *("verdict", "method"),
+            *("group_size", "objective", "verdict", "method"),
             *("relative_bias", "detectable_bias", "tolerance", "variance", "scale", "angle"),
         )
         found = self.evidence
@@ -161,7 +176,7 @@ class Case:
     def setting(self) -> str:
         """The case in words."""
         world, acting = self.world, ", off-policy" if self.off_policy else ""
-        batch = f"B = {self.batch_size}"
+        batch = f"B = {self.batch_size}" + (f" in groups of {self.group_size}" if self.group_size else "")
         if world.collector.resets:
             batch = f"segments of {self.num_steps} rows after {world.warmup} steps, {batch}"
         elif world.cuts_episodes:

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from pg_jax.verification.reporting.case import Case
 
 # Of a world and a critic's name. Those that read a table are asked in the battery alone.
@@ -34,6 +36,11 @@ _OF_THE_BATTERY: dict[str, Condition] = {
     "rewards are within ±1": lambda world, _: world.largest_reward <= 1,
     "rewards are within ±10": lambda world, _: world.largest_reward <= 10,
     "rewards are within ±10,000": lambda world, _: world.largest_reward <= 1e4,
+    "every return is 0 or 1": lambda world, _: world.has_binary_returns,
+    "there is one start": lambda world, _: (
+        bool(world.group_size) and np.count_nonzero(world.mdp.initial) == 1
+    ),
+    "a batch is one group": lambda world, _: world.group_size == world.batch_size,
     "rewards are not tiny": lambda world, _: world.largest_reward >= 0.01,
 }
 

@@ -7,7 +7,8 @@ from typing import Any
 from pg_jax._util import checks
 from pg_jax.verification.reporting import formatting
 from pg_jax.verification.reporting.case import plain
-from pg_jax.verification.reporting.formatting import percent
+from pg_jax.verification.reporting.formatting import percent, with_margin
+from pg_jax.verification.staleness import Behind
 
 Range = tuple[float, float]
 
@@ -24,6 +25,7 @@ class Row:
         seconds: For one batch's estimate, in float64 and among many under `vmap`.
         batches: How many were listed or sampled.
         bias_method: That of the bias: `method`, or "formula" where a built-in's mean is known.
+        behind: The bias as the acting policy falls behind.
     """
 
     estimator: str
@@ -37,6 +39,7 @@ class Row:
     seconds: float
     batches: int
     bias_method: str
+    behind: tuple[Behind, ...] = ()
 
     @property
     def methods(self) -> str:
@@ -63,6 +66,8 @@ class Comparison:
     rows: tuple[Row, ...]
     num_steps: int | None = None
     ratio_range: Range | None = None
+    group_size: int | None = None
+    objective: str = "return"
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -76,7 +81,8 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for strict JSON: the setting, and `rows` as a list."""
-        return plain(dataclasses.asdict(self))
+        rows = [vars(row) | {"behind": [each._asdict() for each in row.behind]} for row in self.rows]
+        return plain(vars(self) | {"rows": rows})
 
     def to_pandas(self) -> Any:
         """A `DataFrame` indexed by label. An interval is two columns, equal if the figure is exact."""
@@ -84,6 +90,9 @@ class Comparison:
 
         def record(row: Row) -> dict[str, Any]:
             fields = dataclasses.asdict(row)
+            fields |= {
+                f"relative_bias_at_kl_{each.kl:.3g}": each.relative_bias for each in fields.pop("behind")
+            }
             for stem, figure in (("bias", "relative_bias"), ("variance", "variance"), ("mse", "mse")):
                 ends = fields.pop(f"{stem}_interval") or (fields[figure], fields[figure])
                 fields[f"{figure}_low"], fields[f"{figure}_high"] = ends
@@ -99,9 +108,10 @@ class Comparison:
 
     def _parts(self) -> tuple[str, formatting.Cells, list[str]]:
         kind = f"segments of {self.num_steps} rows, " if self.num_steps else ""
+        groups = f" in groups of {self.group_size}" if self.group_size else ""
         heading = (
-            f"{self.env}, gamma {self.gamma:g}, {kind}B = {self.batch_size}, {self.critic} critic, "
-            f'time_limit="{self.time_limit}"'
+            f"{self.env}, gamma {self.gamma:g}, {kind}B = {self.batch_size}{groups}, {self.critic} critic, "
+            f'time_limit="{self.time_limit}"' + f", for {self.objective}" * (self.objective != "return")
         )
         table = [["estimator", "relative bias", "variance", "mean squared error", "time", "method"]]
         for row in self.rows:
@@ -117,6 +127,13 @@ class Comparison:
             notes = [
                 f"The exact gradient has length {self.gradient_norm:.4g}. Figures without brackets are exact."
             ]
+        if behind := self.rows[0].behind:
+            table[0][2:2] = [f"at KL {each.kl:.3g}" for each in behind]
+            for cells, row in zip(table[1:], self.rows):
+                cells[2:2] = [with_margin(_settled(b.relative_bias), b.detectable_bias) for b in row.behind]
+            notes.append(
+                "At a KL: the relative bias where the acting policy is that far behind, in nats a step."
+            )
         if self.ratio_range:
             notes.append("Off-policy: a step's ratio runs from {:.3g} to {:.3g}.".format(*self.ratio_range))
         if batches := max(row.batches * (row.method == "sampling") for row in self.rows):
@@ -125,7 +142,11 @@ class Comparison:
 
 
 def _bias(share: float) -> str:
-    return "0" if share < 1e-10 else percent(share)
+    return percent(_settled(share))
+
+
+def _settled(share: float) -> float:
+    return 0 if share < 1e-10 else share
 
 
 def _cell(figure: float | None, interval: Range | None, show: Any = "{:.4g}".format) -> str:

@@ -16,6 +16,11 @@ def percent(share: float) -> str:
     return f"{100 * share:.3g}%" if share < 9.99 else f"{100 * share:,.0f}%"
 
 
+def with_margin(share: float, margin: float) -> str:
+    """A relative size, and its margin if it has one."""
+    return percent(share) + (f" ± {percent(margin)}" if margin else "")
+
+
 def listed(words: list[str]) -> str:
     """Such as "1, 2 and 3"."""
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pg_jax.exact.segments import at_times
+from pg_jax.types import EpisodeObjective
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.problems.battery_mdps import RANDOM
 from pg_jax.verification.problems.tabular import MOST_STEPS, TableWorld, can_list
@@ -77,6 +78,10 @@ def _expected(case: Case) -> Expectations:
     return world.memo[key]
 
 
+def _compared(case: Case) -> int:
+    return case.group_size or case.batch_size
+
+
 def _rows(case: Case) -> int:
     assert isinstance(case.world, TableWorld)
     return case.world.listed_rows if can_list(case.world) else case.world.rows
@@ -103,8 +108,8 @@ class Mistake(NamedTuple):
 _MISTAKES = (
     Mistake(MISSING_DISCOUNT, lambda _, e: e.undiscounted),
     Mistake("gamma^t applied twice", lambda _, e: e.discounted_twice),
-    Mistake(OWN_SAMPLE, lambda case, e: (1 - 1 / case.batch_size) * e.sound),
-    Mistake(OWN_SAMPLE, lambda case, e: e.sound - e.discounted_twice / case.batch_size),  # the mean of G_0
+    Mistake(OWN_SAMPLE, lambda case, e: (1 - 1 / _compared(case)) * e.sound),
+    Mistake(OWN_SAMPLE, lambda case, e: e.sound - e.discounted_twice / _compared(case)),  # the mean of G_0
     Mistake(TIME_LIMIT, _without_tail),
     Mistake(DIVIDED_AGAIN, lambda case, e: e.sound / case.batch_size),
     Mistake(OVER_ROWS, lambda case, e: e.sound / _rows(case)),
@@ -118,7 +123,14 @@ _MISTAKES = (
 def mistakes_in(cases: list[Case]) -> list[str]:
     """The known mistakes that account for the means of `cases`, which share a target and a kind of batch."""
     # The biased ones come first, since most mistakes fail at the first of them.
-    everywhere = sorted(filter(_can_predict, cases), key=lambda case: case.verdict != "biased")
+    everywhere = sorted(
+        (
+            case
+            for case in cases
+            if can_predict(case) and not isinstance(case.world.objective, EpisodeObjective)
+        ),
+        key=lambda case: case.verdict != "biased",
+    )
     if not any(case.verdict == "biased" for case in everywhere):
         return []
     exact = [case for case in everywhere if case.critic == "exact"]
@@ -132,7 +144,8 @@ def mistakes_in(cases: list[Case]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _can_predict(case: Case) -> bool:
+def can_predict(case: Case) -> bool:
+    """Whether the means of other estimators can be worked out, and soon, where this case was found."""
     world = case.world
     if not isinstance(world, TableWorld) or world.off_policy or not case.evidence.is_finite:
         return False

@@ -10,8 +10,9 @@ from pg_jax.collect.collectors import Episodes, Segments
 from pg_jax.verification.problems.tabular import TableWorld
 from pg_jax.verification.reporting import formatting
 from pg_jax.verification.reporting.case import Case, plain
-from pg_jax.verification.reporting.formatting import listed, percent
+from pg_jax.verification.reporting.formatting import listed, percent, with_margin
 from pg_jax.verification.reporting.mistakes import ADVICE
+from pg_jax.verification.staleness import Behind
 
 _SEVERITY = {"unbiased": 0, "inconclusive": 1, "biased": 2}
 
@@ -33,6 +34,8 @@ class Report:
         skipped: The batch sizes that the estimator refused, with its reasons.
         notes: What else a reader should know, such as what was not checked.
         first_update: For a recipe on an environment, the case that is its first update.
+        optimizes: If it is biased, another known objective whose gradient its mean is, in words; or None.
+        behind: The bias as the acting policy falls behind, in `behind_case`. It does not count.
     """
 
     estimator: str
@@ -43,6 +46,9 @@ class Report:
     skipped: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     first_update: Case | None = None
+    optimizes: str | None = None
+    behind: tuple[Behind, ...] = ()
+    behind_case: Case | None = None
 
     @functools.cached_property
     def worst(self) -> Case:
@@ -128,6 +134,8 @@ class Report:
             **self.worst.to_dict(),
             **{name: list(getattr(self, name)) for name in ("conditions", "mistakes", "skipped", "notes")},
             **plain({"kinds": self.kinds, "ratio_range": self.ratio_range, "ruled_out": self.ruled_out}),
+            "optimizes": self.optimizes,
+            "behind": plain([each._asdict() for each in self.behind]),
             "first_update": self.first_update and self.first_update.to_dict(),
             "smallest_failing_case": smallest and smallest.to_dict(),
             "cases": [case.to_dict() for case in self.cases],
@@ -148,15 +156,16 @@ class Report:
         agreeing = sum(case.verdict == worst.verdict for case in self.cases)
         extent = "" if total == 1 else f" in {'all' if agreeing == total else f'{agreeing} of'} {total} cases"
         verdict = worst.verdict + " up to scale" * worst.evidence.up_to_scale
+        verdict += f" for {worst.objective}" * (worst.world.objective is not None)
         if self and worst.method == "sampling":
             verdict += f" to within {percent(self.ruled_out)}"
-        kinds = ["cut episodes" if case.world.cuts_episodes else case.kind for case in self.cases]
+        kinds = [_kind_in_words(case) for case in self.cases]
         heading = (
             f"{self.estimator}: {verdict}{extent}, by {worst.method}, on {listed(list(dict.fromkeys(kinds)))}"
         )
         sizes = {case.batch_size for case in self.cases}
         heading += f" at B = {min(sizes)}" if len(sizes) == 1 else ""
-        paragraphs = [*self._coverage(), *self._diagnosis(), *self._basis()]
+        paragraphs = [*self._coverage(), *self._diagnosis(), *self._basis(), *self._staleness()]
         paragraphs += [f"Skipped {text}" for text in self.skipped]
         return heading, self._grid(), paragraphs + list(self.notes)
 
@@ -205,6 +214,8 @@ class Report:
         if self.conditions:
             lines.append(f"Unbiased in every checked case where {', or where '.join(self.conditions)}.")
         lines += [f"It makes a known mistake: {name}. {ADVICE[name]}" for name in self.mistakes]
+        if self.optimizes:
+            lines.append(f"What it optimises: its mean is the gradient of {self.optimizes}.")
         lines.append(f"{'Worst case' if len(self.cases) > 1 else 'Case'}: {worst.setting}.")
         if not worst.evidence.is_finite:
             lines.append(
@@ -219,6 +230,19 @@ class Report:
         if smallest is not None and len({case.name for case in self.cases}) > 1:
             lines.append(f"Smallest failing case (report.smallest_failing_case.rerun()): {smallest.setting}.")
         return lines
+
+    def _staleness(self) -> list[str]:
+        if self.behind_case is None:
+            return []
+        found = (
+            f"{with_margin(each.relative_bias, each.detectable_bias)} at a KL of {each.kl:.3g} "
+            "(ratios {:.3g} to {:.3g})".format(*each.ratio_range)
+            for each in self.behind
+        )
+        return [
+            f"As the acting policy falls behind, the bias is {listed(list(found))}. That is in the case "
+            f"{self.behind_case.setting}, and does not count towards the verdict."
+        ]
 
     def _basis(self) -> list[str]:
         """What was done, and how far it goes."""
@@ -267,6 +291,12 @@ def _worst(cases: Iterable[Case]) -> Case:
     return max(cases, key=badness)
 
 
+def _kind_in_words(case: Case) -> str:
+    if case.world.cuts_episodes:
+        return "cut episodes"
+    return f"groups of {case.group_size}" if case.group_size else case.kind
+
+
 def _by(cases: Iterable[Case], name: str) -> dict[Any, list[Case]]:
     groups: dict[Any, list[Case]] = {}
     for case in cases:
@@ -283,7 +313,5 @@ def _size(case: Case) -> tuple[float, ...]:
 def _summary(case: Case) -> str:
     if not case.evidence.is_finite:
         return "biased: not finite"
-    size = percent(case.relative_bias)
-    if case.method == "sampling":
-        size += f" ± {percent(case.detectable_bias)}"
+    size = with_margin(case.relative_bias, case.detectable_bias)
     return f"biased by {size}" if case.verdict == "biased" else f"{case.verdict} ({size})"

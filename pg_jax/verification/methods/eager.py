@@ -1,0 +1,122 @@
+"""An estimator that cannot be traced, called on one batch after another. Its gradient is still compiled."""
+
+import hashlib
+import threading
+from typing import Any
+
+import jax
+import numpy as np
+
+from pg_jax._util.configured import Configured
+from pg_jax._util.precision import float64
+from pg_jax.batch import Batch
+from pg_jax.estimators.eager import EagerBatch
+from pg_jax.surrogate import Credit, is_eager, read_answer
+from pg_jax.verification.methods.compiled import CompiledEstimator, Traits
+from pg_jax.verification.methods.refusals import refusals
+from pg_jax.verification.problems.world import World
+
+# Batches that are each given twice, to see whether the answer is random.
+_TRIED = 16
+# Outside code may keep state between its lines, as a rollout buffer does.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def runner_for(estimator: Configured) -> CompiledEstimator:
+    """What runs `estimator` on many batches."""
+    return EagerEstimator(estimator) if is_eager(estimator) else CompiledEstimator(estimator)
+
+
+class EagerEstimator(CompiledEstimator):
+    """Calls cost more than all else here, so none is made again with the same inputs.
+
+    It notes which fields the calls on some batches have read. A critic or a target that changes none of
+    those cannot change the answers either.
+    """
+
+    def __init__(self, estimator: Configured) -> None:
+        super().__init__(estimator)
+        self._kept = threading.local()
+
+    def credit(self, world: World, columns: Batch, members: np.ndarray, seed: int = 0) -> Credit:
+        columns = jax.tree.map(np.asarray, columns)
+        if self.traits(world, columns).is_randomized:
+            return self._answers(columns, members, seed, set())
+        if getattr(self._kept, "world", None) is not world:
+            self._kept.world, self._kept.answers = world, {}
+        earlier = self._kept.answers.setdefault(_digest(members), [])
+        for read, seen, credit in earlier:
+            if _digest([getattr(columns, name) for name in read]) == seen:
+                return credit
+        # Chunks are filled up with repeats.
+        distinct, places = np.unique(members, axis=0, return_inverse=True)
+        fields: set[str] = set()
+        credit = jax.tree.map(lambda x: x[places], self._answers(columns, distinct, seed, fields))
+        read = sorted(fields - {"key"})
+        earlier[:] = [*earlier[-5:], (read, _digest([getattr(columns, name) for name in read]), credit)]
+        return credit
+
+    def traits(self, world: World, columns: Batch) -> Traits:
+        shape = len(columns.reward), world.batch_size, world.group_size, tuple(columns.critic)
+        if shape not in self._traits:
+            columns = jax.tree.map(np.asarray, columns)
+            members = np.random.default_rng(0).integers(
+                columns.valid.shape[1], size=(_TRIED, world.batch_size)
+            )
+            read: set[str] = set()
+            with refusals(self.estimator):
+                once, again = (_digest(self._answers(columns, members, 0, read)) for _ in range(2))
+            self._traits[shape] = Traits("", "key" in read or once != again, None)
+        return self._traits[shape]
+
+    def seconds(self, world: World, columns: Batch, members: np.ndarray) -> float:
+        self._kept.world = None
+        return self._timed(world, columns, members)
+
+    def _answers(self, columns: Batch, members: np.ndarray, seed: int, read: set[str]) -> Credit:
+        """With leaves [N, T, B, ...]. The names of the fields that were fetched are added to `read`."""
+        keys = np.random.default_rng(seed).integers(2**32, size=(len(members), 2), dtype=np.uint32)
+
+        def batch_at(index: int, read: set[str]) -> Batch:
+            def pick(x: np.ndarray) -> np.ndarray:
+                return x.take(members[index], axis=1) if x.ndim else x
+
+            def fetch(name: str) -> Any:
+                read.add(name)
+                return keys[index] if name == "key" else jax.tree.map(pick, getattr(columns, name))
+
+            return EagerBatch.fetching(fetch, columns.grouped_by)
+
+        first, credits, checked = batch_at(0, set()), [], set()
+        with _ONE_AT_A_TIME, float64():
+            for index in range(len(members)):
+                # Copied, since a function may hand out the same buffer every time.
+                leaves, tree = jax.tree.flatten(answer := self.estimator(batch_at(index, read)))
+                if (form := (tree, *map(np.shape, leaves))) not in checked:
+                    read_answer(self.estimator, answer, first)
+                    checked.add(form)
+                answer = tree.unflatten([np.array(leaf, np.float64) for leaf in leaves])
+                credits.append(answer if isinstance(answer, Credit) else Credit(answer))
+        return _stacked(credits, columns.valid[:, members].swapaxes(0, 1))
+
+
+def _stacked(credits: list[Credit], valid: np.ndarray) -> Credit:
+    """One `Credit` that is 0 on padding. A part that only some have is 0 in the others."""
+
+    def stack(*leaves: np.ndarray) -> np.ndarray:
+        both = np.stack(leaves)
+        return np.where(np.expand_dims(valid, tuple(range(valid.ndim, both.ndim))), both, 0)
+
+    parts = {}
+    for name in vars(credits[0]):
+        given = [getattr(credit, name) for credit in credits]
+        zero = jax.tree.map(np.zeros_like, next((part for part in given if part is not None), None))
+        parts[name] = jax.tree.map(stack, *(zero if part is None else part for part in given))
+    return Credit(**parts)
+
+
+def _digest(tree: Any) -> bytes:
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        digest.update(np.ascontiguousarray(leaf))
+    return digest.digest()
