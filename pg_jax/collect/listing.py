@@ -131,9 +131,11 @@ def count_batches(columns: float, batch_size: int, ordered: bool) -> float:
     """How many tuples, or else multisets, of `batch_size` columns there are. Past 2^62 it is inf."""
     if columns == math.inf:
         return math.inf
-    ways = math.lgamma(columns + batch_size) - math.lgamma(columns) - math.lgamma(batch_size + 1)
-    log_count = batch_size * math.log(columns) if ordered else ways
-    return round(math.exp(log_count)) if log_count < 62 * math.log(2) else math.inf
+    items = round(columns)
+    if min(items - 1, batch_size) > 62 or (ordered and items > 1 and batch_size > 62):
+        return math.inf
+    count = items**batch_size if ordered else math.comb(items + batch_size - 1, batch_size)
+    return count if count < 2**62 else math.inf
 
 
 def episodes_by_start(mdp: FiniteMDP, probs: np.ndarray, longest: int) -> np.ndarray:

@@ -25,8 +25,13 @@ class EagerBatch(Batch):
         vars(batch).update(_fetch=fetch, grouped_by=grouped_by)
         return batch
 
-    @property
-    def continues(self) -> Any:
+    # Loops index these two at every step.
+    @functools.cached_property
+    def discount(self) -> Any:  # type: ignore[override]
+        return super().discount
+
+    @functools.cached_property
+    def continues(self) -> Any:  # type: ignore[override]
         goes_on = self.valid & False
         goes_on[:-1] = self.valid[1:]
         return goes_on & ~self.terminated & ~self.truncated

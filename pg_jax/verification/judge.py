@@ -14,6 +14,7 @@ from pg_jax._util.labels import label
 from pg_jax._util.trees import flatten
 from pg_jax.estimators import as_estimator
 from pg_jax.estimators.application import require_fit
+from pg_jax.surrogate import is_eager
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.methods.choice import measure
 from pg_jax.verification.methods.eager import runner_for
@@ -21,6 +22,7 @@ from pg_jax.verification.methods.enumeration import mean_without_tail
 from pg_jax.verification.methods.evidence import EXACT_TOLERANCE
 from pg_jax.verification.methods.job import Job, Options
 from pg_jax.verification.methods.refusals import Refusal, own_errors
+from pg_jax.verification.problems.battery import BatteryWorld
 from pg_jax.verification.problems.battery_mdps import TINY_REWARDS
 from pg_jax.verification.problems.reading import critics_meant
 from pg_jax.verification.problems.suite import Suite
@@ -42,6 +44,8 @@ _TRIALS = 8
 # Compiling releases the interpreter's lock.
 _THREADS = 3
 _SHORT = 4
+# An eager estimator meets the target that does not count only where the battery has this few batches.
+_FEW = 200
 
 
 class Judge:
@@ -99,7 +103,10 @@ class Judge:
         """By default every critic against both targets. Raises `Refusal` if the estimator refuses."""
         require_fit(self.estimator, world.collector)
         chosen = critics_meant(self.critic, world)
-        limits = [self.time_limit] if world.is_extra else world.time_limits
+        is_costly = (
+            is_eager(self.estimator) and isinstance(world, BatteryWorld) and world.num_batches(True) > _FEW
+        )
+        limits = [self.time_limit] if world.is_extra or is_costly else world.time_limits
         settings = settings or list(itertools.product(dict.fromkeys(chosen + world.critics), limits))
 
         def same_as(critic: str, limit: str) -> tuple[str, str]:

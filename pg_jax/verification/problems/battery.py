@@ -197,7 +197,11 @@ class Battery:
 
 
 def _listable(plan: Iterator[tuple[Shape, Entry]]) -> list[tuple[Shape, Entry]]:
-    return [(shape, entry) for shape, entry in plan if _rows_listed(shape, entry) <= _FIXED_ROWS]
+    def most(shape: Shape, entry: Entry) -> int:
+        # Beside the cases that are made for groups, the others only widen the search.
+        return _RANDOM_ROWS if shape.collector.group_size and entry not in GROUPS else _FIXED_ROWS
+
+    return [(shape, entry) for shape, entry in plan if _rows_listed(shape, entry) <= most(shape, entry)]
 
 
 def _has_two_choices(cases: list[tuple[Shape, Entry]]) -> bool:

@@ -78,7 +78,7 @@ def _look_up(table: np.ndarray, time: np.ndarray, state: np.ndarray) -> np.ndarr
     return table.reshape(-1, *table.shape[2:]).take(place, axis=0)
 
 
-@functools.partial(jit, static_argnums=3)
+@functools.partial(jit, static_argnums=4)
 def _assemble(
     views: Trajectory, reference: Distribution, gamma: Array, bootstrap: Array, discount_steps: bool
 ) -> Batch:

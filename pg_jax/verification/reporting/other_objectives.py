@@ -96,7 +96,8 @@ def _by_shape(cases: list[Case], terms: tuple[Term, ...]) -> list[tuple[list[Cas
 
 def _factors(cases: list[Case], terms: tuple[Term, ...]) -> np.ndarray | None:
     """One factor for each term, such that their sum is the mean in every case; or None."""
-    sizes = [norm(case.evidence.mean) + 1e-6 * case.evidence.size or 1 for case in cases]
+    # Rounding is in proportion to the estimates and the rewards, however small the mean is.
+    sizes = [norm(c.evidence.mean) + 1e-6 * c.evidence.size + 1e-8 * c.evidence.magnitude or 1 for c in cases]
     design = np.array(
         [[_gradient(_table(c), term) / size for term in terms] for c, size in zip(cases, sizes)]
     )
