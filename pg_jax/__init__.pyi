@@ -31,6 +31,8 @@ from .critics import running_mean as running_mean
 from .distributions import Categorical as Categorical
 from .distributions import ClippedGaussian as ClippedGaussian
 from .distributions import Gaussian as Gaussian
+from .distributions import JointCategorical as JointCategorical
+from .distributions import MultiCategorical as MultiCategorical
 from .distributions import TanhGaussian as TanhGaussian
 from .envs import make_env as make_env
 from .estimators import normalized as normalized

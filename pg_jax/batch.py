@@ -1,6 +1,8 @@
 """`Batch`, which is all that an estimator sees, and the sums along its time axis."""
 
+import contextvars
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
@@ -14,6 +16,9 @@ from pg_jax._util.settings import Fraction
 from pg_jax.distributions import of_action
 
 Weights = Float[Array, "T B"]
+
+# True inside `from_numpy` and `from_torch`, where the sums below keep the kind of array that they get.
+RUNS_EAGERLY = contextvars.ContextVar("runs_eagerly", default=False)
 
 
 class Batch(struct.PyTreeNode):
@@ -131,6 +136,13 @@ def forward_sum(x: Array, d: Array | float) -> Array:
 
 
 def _running_sum(x: Array, d: Array | float, reverse: bool) -> Array:
+    if RUNS_EAGERLY.get() and not isinstance(x, Array) and not isinstance(d, Array):
+        # A scan would be compiled anew on each of some 100,000 calls. This serves tensors too.
+        y: Any = x + 0.0
+        rates: Any = d + 0.0 * y
+        for before, row in itertools.pairwise(range(len(y))[:: -1 if reverse else 1]):
+            y[row] += rates[row] * y[before]
+        return y
     dtype = jnp.result_type(x, d, 0.0)
     x = jnp.asarray(x, dtype)
     d = jnp.broadcast_to(jnp.asarray(d, dtype), x.shape)
@@ -144,7 +156,8 @@ def _running_sum(x: Array, d: Array | float, reverse: bool) -> Array:
 
 def returns(batch: Batch) -> Float[Array, "T B"]:
     """`G_t` [T, B], completed with `next_value` wherever an episode is cut short."""
-    tail = jnp.where(batch.continues, 0, batch.discount * batch.next_value)
+    tail = batch.discount * batch.next_value
+    tail = tail * ~batch.continues if RUNS_EAGERLY.get() else jnp.where(batch.continues, 0, tail)
     return backward_sum(batch.reward + tail, batch.discount * batch.continues)
 
 

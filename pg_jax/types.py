@@ -68,6 +68,8 @@ class StepObjective(Protocol):
     @property
     def needs_reference(self) -> bool: ...
 
+    def __hash__(self) -> int: ...
+
     def penalty(self, log_prob: Any, reference_log_prob: Any) -> Any:
         """For actions of any shape. It must be `log_prob` times a constant, plus what is frozen."""
 
@@ -85,6 +87,8 @@ class EpisodeObjective(Protocol):
     @property
     def least_group(self) -> int:
         """How many episodes from one start it speaks of."""
+
+    def __hash__(self) -> int: ...
 
     def on(self, mdp: FiniteMDP, gamma: float, support: np.ndarray) -> TableFunction:
         """Its value on `mdp`, for policies that take only the actions of the mask `support` [S, A]."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import configure
-from pg_jax.batch import Batch, batch_fields
+from pg_jax.batch import RUNS_EAGERLY, Batch, batch_fields
 from pg_jax.distributions import Categorical, Gaussian
 from pg_jax.surrogate import Credit, WrongAnswer, not_a_loss
 
@@ -74,7 +74,7 @@ def from_numpy(function: Callable[..., Any]) -> Any:
 
     @functools.wraps(inner)
     def eager(batch: Batch, **settings: Any) -> Any:
-        return inner(_converted(batch, _as_numpy), **settings)
+        return _eagerly(inner, _converted(batch, _as_numpy), **settings)
 
     eager.is_eager = True  # type: ignore[attr-defined]
     return eager if inner is function else configured.replace(function=eager)
@@ -106,11 +106,26 @@ def some_columns(batch: Batch, columns: slice) -> Batch:
     return _converted(batch, lambda x: x[:, columns] if np.ndim(x) > 1 else x)
 
 
+def _eagerly(function: Callable[..., Any], batch: Batch, /, **settings: Any) -> Any:
+    before = RUNS_EAGERLY.set(True)
+    try:
+        return function(batch, **settings)
+    finally:
+        RUNS_EAGERLY.reset(before)
+
+
+def on_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`jax.tree.map`, which on one small array would cost more than `function` does."""
+    return function(tree) if type(tree) is np.ndarray else jax.tree.map(function, tree)
+
+
 def _converted(batch: Batch, convert: Callable[[Any], Any]) -> EagerBatch:
-    return EagerBatch.fetching(lambda name: jax.tree.map(convert, getattr(batch, name)), batch.grouped_by)
+    return EagerBatch.fetching(lambda name: on_arrays(convert, getattr(batch, name)), batch.grouped_by)
 
 
 def _as_numpy(leaf: Any) -> Any:
+    if type(leaf) is np.ndarray:
+        return leaf.copy()[()]
     if isinstance(leaf, jax.core.Tracer):
         raise InputError("it runs eagerly, and so can be neither compiled nor called by code that is.")
     is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
@@ -127,7 +142,7 @@ def _torch_credit(name: str, loss: Callable[[Batch], Any], batch: Batch) -> Cred
         return torch.as_tensor(x.astype(np.int64) if x.dtype.kind in "iu" else x)
 
     def fetch(field: str) -> Any:
-        value = jax.tree.map(as_tensor, getattr(batch, field))
+        value = on_arrays(as_tensor, getattr(batch, field))
         if field in ("log_prob", "distribution"):
             moving[field] = value = jax.tree.map(torch.Tensor.requires_grad_, value)
         if field in ("distribution", "reference"):
@@ -136,7 +151,7 @@ def _torch_credit(name: str, loss: Callable[[Batch], Any], batch: Batch) -> Cred
         return value.clone() if field in moving else value
 
     with torch.enable_grad():
-        value = loss(EagerBatch.fetching(fetch, batch.grouped_by))
+        value = _eagerly(loss, EagerBatch.fetching(fetch, batch.grouped_by))
         if not torch.is_tensor(value) or value.numel() != 1:
             raise not_a_loss(name, value)
         if value.requires_grad:

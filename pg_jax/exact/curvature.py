@@ -15,6 +15,7 @@ from pg_jax._xla.tracing import keyed_on
 from pg_jax.exact.chain import Chain
 from pg_jax.exact.differentiable import Differentiable
 from pg_jax.exact.evaluation import normalizer
+from pg_jax.exact.histories import without_memory
 from pg_jax.exact.models import tables
 from pg_jax.exact.models.lqg import LQG
 from pg_jax.exact.models.mdp import TabularMDP
@@ -40,6 +41,7 @@ def hessian(
             objective: Any = mdp.closed_form(policy, params, gamma, tail)
             code = objective.code
         else:
+            mdp, policy, tail = without_memory(mdp, policy, tail)
             at_states = StatePolicy(mdp, policy, params)
             objective, code = Differentiable.of(at_states, gamma, tail), at_states.code
         with keyed_on(code):
@@ -50,7 +52,7 @@ def fisher(
     mdp: TabularMDP, policy: Any, params: Any, *, gamma: float, normalized: bool = False
 ) -> np.ndarray:
     """`F = sum_t gamma^t E[psi_t psi_t^T]` [P, P]. `normalized` multiplies by `1 - gamma`."""
-    at_states = StatePolicy(mdp, policy, params)
+    at_states = StatePolicy(*without_memory(mdp, policy)[:2], params)
     tables.check_size("The Fisher matrix", at_states.params.size**2, "Use a smaller policy.")
     _, factor = _fisher_root(at_states, at_states.chain(gamma))
     return normalizer(gamma, normalized) * (factor.T @ factor)
@@ -63,7 +65,7 @@ def natural_gradient(mdp: TabularMDP, policy: Any, params: Any, *, gamma: float,
     of F, which keeps twice the digits and never builds a [P, P] matrix.
     """
     damping = number("damping", damping, 0)
-    at_states = StatePolicy(mdp, policy, params)
+    at_states = StatePolicy(*without_memory(mdp, policy)[:2], params)
     chain = at_states.chain(gamma)
     root, factor = _fisher_root(at_states, chain)
     target = np.divide(chain.logit_gradient(chain.gamma), root, out=np.zeros_like(root), where=root > 0)

@@ -9,6 +9,7 @@ from pg_jax._util.checks import InputError, number
 from pg_jax._xla.tracing import keyed_on, new_key
 from pg_jax.exact.chain import Chain, time_table
 from pg_jax.exact.differentiable import Differentiable
+from pg_jax.exact.histories import without_memory
 from pg_jax.exact.models.lqg import LQG
 from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.objectives import Evaluation, reference_table, require_no_tail, require_reference
@@ -34,7 +35,8 @@ def objective(
 
     Args:
         mdp: A `TabularMDP` or an `LQG`.
-        policy: `policy(params, obs) -> distribution` for one observation, or a linen module.
+        policy: `policy(params, obs) -> distribution` for one observation, or any network. One with
+            memory, such as a `pg.Recurrent`, needs an MDP whose histories are few enough to list.
         params: Any pytree. Under x64 it may be traced by `jit`, `grad` or `vmap`.
         gamma: The discount. With no horizon, 1 needs episodes that are certain to end.
         normalized: Multiply by `1 - gamma`.
@@ -45,6 +47,7 @@ def objective(
     scale, wanted = normalizer(gamma, normalized), _read(objective, mdp, reference)
     if isinstance(mdp, LQG):
         return scale * mdp.objective(policy, params, gamma=gamma, tail=tail)
+    mdp, policy, tail = without_memory(mdp, policy, tail)
     at_states = StatePolicy(mdp, policy, params)
     table = reference_table(at_states, reference)
     if at_states.params.traced:
@@ -71,6 +74,7 @@ def gradient(
     scale, wanted = normalizer(gamma, normalized), _read(objective, mdp, reference)
     if isinstance(mdp, LQG):
         return jax.tree.map(lambda leaf: scale * leaf, mdp.gradient(policy, params, gamma=gamma, tail=tail))
+    mdp, policy, tail = without_memory(mdp, policy, tail)
     at_states = StatePolicy(mdp, policy, params)
     table = reference_table(at_states, reference)
     if at_states.params.traced:

@@ -18,6 +18,7 @@ from pg_jax.exact.chain import Chain
 from pg_jax.exact.models import tables
 from pg_jax.exact.models.mdp import TabularMDP, require_table
 from pg_jax.fingerprints import code_of
+from pg_jax.networks.memory import has_memory
 from pg_jax.policy import as_function
 
 MAX_SCORES = 2**26  # states x actions x parameters
@@ -57,6 +58,11 @@ class StatePolicy:
 
     def __init__(self, mdp: TabularMDP, policy: Any, params: Any) -> None:
         require_table(mdp)
+        if has_memory(policy):
+            raise InputError(
+                "This routine works state by state, but the policy has memory. Of the exact routines, "
+                "objective, gradient, hessian, fisher, natural_gradient and ascend take such a policy."
+            )
         self.mdp, self.function, self.params = mdp, as_function(policy), Parameters(params)
         with float64():
             self.code = code_of(self.function, self.params.tree, widen(mdp.observe_states(0)))

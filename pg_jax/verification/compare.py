@@ -14,7 +14,6 @@ from pg_jax.collect.assembly import TIME_LIMITS
 from pg_jax.collect.collectors import Episodes, collector_for
 from pg_jax.estimators import labelled, reward_to_go
 from pg_jax.estimators.application import require_fit
-from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.objectives.reading import read_objective, require_batches_for
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.methods.choice import measure
@@ -86,7 +85,7 @@ def compare(
     for estimator in by_label.values():
         require_fit(estimator, collector)
     subject = read_subject("Catch-bsuite" if env is None else env, policy, params).with_reference(reference)
-    kls = read_behind(behind, list(by_label.values()), isinstance(subject.mdp, TabularMDP))
+    kls = read_behind(behind, list(by_label.values()), subject.has_table)
     world = subject.world(
         gamma=checks.number("gamma", gamma, 0, 1),
         collector=collector,

@@ -14,6 +14,7 @@ from pg_jax._util.labels import label
 from pg_jax._util.trees import flatten
 from pg_jax.estimators import as_estimator
 from pg_jax.estimators.application import require_fit
+from pg_jax.networks.memory import has_memory
 from pg_jax.surrogate import is_eager
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.methods.choice import measure
@@ -34,7 +35,7 @@ from pg_jax.verification.reporting.formatting import listed, percent
 from pg_jax.verification.reporting.mistakes import ADVICE, SCALES, TIME_LIMIT, mistakes_in
 from pg_jax.verification.reporting.other_objectives import optimized_by
 from pg_jax.verification.reporting.report import Report
-from pg_jax.verification.reporting.segment_mistakes import segment_mistakes
+from pg_jax.verification.reporting.segment_mistakes import TRUNCATED, segment_mistakes
 from pg_jax.verification.staleness import falling_behind
 
 # The part of the sampling budget for a case that is shown but does not count, and for an extra world.
@@ -172,6 +173,11 @@ class Judge:
             notes.append(
                 "The reference is the policy itself, where every KL term has a gradient of 0. Use another."
             )
+        if not is_biased and any(has_memory(c.world.function) and c.world.collector.resets for c in cases):
+            notes.append(
+                "Not covered: in training, a segment's first carry was made by earlier parameters. Where it "
+                "begins in mid-episode the gradient also stops there, which only a table can show."
+            )
         tables = [case.world for case in cases if isinstance(case.world, TableWorld)]
         if (
             not is_biased
@@ -205,6 +211,7 @@ class Judge:
         exact = [case for case in episodes if case.critic == "exact" and not case.off_policy]
         is_sound = bool(exact) and all(case.verdict == "unbiased" for case in exact)
         at_edges = segment_mistakes(failing, self._compiled, is_sound)
+        at_edges += [TRUNCATED] * self._truncation_shows(failing)
         cases = episodes or segments
         by_mean = mistakes_in(cases)
         if len(set(by_mean) & SCALES) > 1:
@@ -215,6 +222,17 @@ class Judge:
                 larger = self.cases(case.world.resized(case.batch_size + (case.group_size or 1)), settings)
                 by_mean = mistakes_in(cases + larger)
         return by_mean + at_edges
+
+    def _truncation_shows(self, failing: list[Case]) -> bool:
+        """Whether even `reward_to_go`, which has no bias of its own, fails where one of these cases does."""
+        case = next((c for c in failing if c.world.truncates_gradient and not c.off_policy), None)
+        if case is None:
+            return False
+        use = case.world.use._replace(discount_steps=True, entropy_bonus=0.0, objective=None)
+        world = case.world if use == case.world.use else dataclasses.replace(case.world, use=use)
+        critic = "exact" if "exact" in world.critics else case.critic
+        plain = Judge(as_estimator("reward_to_go"), critic, case.time_limit, self.options)
+        return plain.cases(world, [(critic, case.time_limit)])[0].verdict == "biased"
 
     def _fresh_cases(self, suite: Suite, condition: Condition) -> list[Case]:
         """New cases that meet `condition`, up to the first that is biased."""

@@ -11,15 +11,18 @@ import numpy as np
 from pg_jax._util.checks import InputError
 from pg_jax._util.configured import Configured
 from pg_jax._util.keys import key_of
-from pg_jax._util.precision import float32, widen
+from pg_jax._util.precision import float32, float64, widen
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on, new_key
 from pg_jax.envs import Env, make_env
 from pg_jax.estimators import normalized, reward_to_go
 from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.fingerprints import is_built_in
+from pg_jax.networks import is_network
+from pg_jax.networks.memory import has_memory
+from pg_jax.policy import gives_value
 from pg_jax.types import Params, Recipe
-from pg_jax.verification.problems.parameters import at_params, is_network
+from pg_jax.verification.problems.parameters import at_params
 from pg_jax.verification.problems.reading import Subject, read_subject
 from pg_jax.verification.problems.suite import Question
 from pg_jax.verification.problems.world import World
@@ -27,15 +30,26 @@ from pg_jax.verification.reporting.formatting import percent
 from pg_jax.verification.reporting.mistakes import MISSING_DISCOUNT
 from pg_jax.verification.reporting.report import Report
 
+# The width of the cell that stands in for a built-in one, as a linear policy does for the default MLP.
+_SMALL_CELL = 4
 _STALE = "with a stale acting policy and an exact critic"
 
 # Verifies an estimator on a question, with the recipe's critic or with one that is named.
 Verify = Callable[[Any, Question, str | None], Report]
 
 
+def policy_has_memory(recipe: Recipe) -> bool:
+    """Beside a policy of the user's, `recurrent` concerns the critic alone."""
+    return bool(recipe.recurrent) if recipe.policy is None else has_memory(recipe.policy)
+
+
 def recipe_subject(recipe: Recipe, env: Any, policy: Any, params: Params) -> Subject:
     """The environment with the recipe's policy, unless another is given, and as the recipe bounds it."""
-    subject = read_subject(env, recipe.policy if policy is None else policy, params)
+    policy = recipe.policy if policy is None else policy
+    if policy is None and recipe.recurrent:
+        small = dataclasses.replace(recipe, hidden=(_SMALL_CELL,), channels=0, shared=False)  # type: ignore[type-var]
+        policy = small.policy_network(make_env(read_subject(env, None, None).mdp))
+    subject = read_subject(env, policy, params)
     if isinstance(subject.mdp, TabularMDP) or not make_env(subject.mdp).actions.is_bounded:
         return subject
     bounded = dataclasses.replace(recipe, policy=subject.policy)  # type: ignore[type-var]
@@ -81,21 +95,34 @@ def recipe_notes(recipe: Recipe, question: Question, report: Report, verify: Ver
         yield from _sources(recipe, question, report, verify)
     if not is_built_in(type(recipe)):
         yield f"Not covered: whatever {type(recipe).__name__} overrides, apart from its collector."
+    if recipe.shared or any(_shares_torso(case.world) for case in report.cases[:1]):
+        yield "Not covered: the critic's loss, which moves the policy too, since the two share a torso."
+    if recipe.final_entropy_bonus is not None:
+        yield "Not covered: the entropy bonus after the first update, which follows its schedule."
     (collector,) = question.collectors
     over = f"the {collector.num_envs} x {collector.num_steps} steps" if collector.resets else "the episodes"
     yield (
         f"This is what the recipe hands to its update rule on a fresh batch, as a mean over {over}, against "
         "the true gradient. Not covered: the clipping of ratios and of the gradient's norm, reused "
-        "minibatches, a trust region, the scaling of observations and rewards, the units in which a default "
-        "Gaussian policy moves, and the optimiser."
+        "minibatches, early stopping, a trust region, the scaling of observations and rewards, the units in "
+        "which a default Gaussian policy moves, and the optimiser."
     )
+
+
+def _shares_torso(world: World) -> bool:
+    with float64(), keyed_on(world.code):
+        return gives_value(world.policy, world.params, world.one_obs)
 
 
 def _sources(recipe: Recipe, question: Question, report: Report, verify: Verify) -> Iterator[str]:
     """A habit is checked with `reward_to_go` and an exact critic, which bring no bias of their own."""
     use, (collector,) = question.use, question.collectors
     plain = dataclasses.replace(
-        question, use=use._replace(discount_steps=True, entropy_bonus=0), acting=(False,), is_aside=True
+        question,
+        use=use._replace(discount_steps=True, entropy_bonus=0),
+        acting=(False,),
+        is_aside=True,
+        with_memory=False,
     )
     habits: dict[str, tuple[Any, dict[str, Any]]] = {}
     if any(case.world.cuts_episodes for case in report.cases):
@@ -104,6 +131,8 @@ def _sources(recipe: Recipe, question: Question, report: Report, verify: Verify)
             {"collectors": (collector,)},
         )
         plain = dataclasses.replace(plain, collectors=(collector.resized(collector.num_envs, None),))
+    if any(case.world.truncates_gradient for case in report.cases):
+        habits["Stopping the gradient at a segment's first row"] = reward_to_go, {"with_memory": True}
     if not use.discount_steps:
         habits[f"discount_steps=False ({MISSING_DISCOUNT})"] = (
             reward_to_go,

@@ -11,17 +11,17 @@ from pg_jax.collect.assembly import TIME_LIMITS
 from pg_jax.collect.collectors import Episodes, Segments, collector_for, in_groups
 from pg_jax.estimators import as_estimator
 from pg_jax.estimators.application import needs_whole_episodes, require_fit
-from pg_jax.exact.models.mdp import TabularMDP
+from pg_jax.networks import is_network
+from pg_jax.networks.memory import has_memory
 from pg_jax.objectives.reading import read_objective, require_batches_for
 from pg_jax.types import Collector, EpisodeObjective, Objective, Recipe
 from pg_jax.verification.judge import Judge
 from pg_jax.verification.methods.job import LEVEL, Options
 from pg_jax.verification.problems.battery import Battery
-from pg_jax.verification.problems.parameters import is_network
 from pg_jax.verification.problems.reading import read_critic, read_subject
 from pg_jax.verification.problems.suite import OwnProblem, Question, Suite
 from pg_jax.verification.problems.world import Use
-from pg_jax.verification.recipe import first_update, recipe_notes, recipe_subject
+from pg_jax.verification.recipe import first_update, policy_has_memory, recipe_notes, recipe_subject
 from pg_jax.verification.reporting.report import Report
 from pg_jax.verification.staleness import read_behind
 
@@ -97,6 +97,9 @@ def verify(
     chosen = _DEFAULTS if recipe is None else {name: getattr(recipe, name) for name in _DEFAULTS}
     chosen = chosen | {name: value for name, value in given.items() if value is not None}
     critic, own_critic = read_critic("zero" if chosen["critic"] is None else chosen["critic"])
+    if mdp is None and has_memory(own_critic):
+        # The battery's critics go by the state. Among them is a wrong one, which is no easier to pass with.
+        critic, own_critic = "any", None
     time_limit = checks.choice("time_limit", chosen["time_limit"], TIME_LIMITS)
     gamma = 0.99 if chosen["gamma"] is None and mdp is not None else chosen["gamma"]
     is_stale = checks.flag("off_policy", off_policy) or (behaviour is None and bool(recipe and recipe.lag))
@@ -116,6 +119,7 @@ def verify(
         ),
         acting=(False, True) if is_stale else (behaviour is not None,),
         own_critic=own_critic,
+        with_memory=recipe is not None and policy_has_memory(recipe),
     )
     options = Options.read(tolerance, level, method, episodes, seed)
     options = dataclasses.replace(options, up_to_scale=checks.flag("up_to_scale", up_to_scale))
@@ -137,7 +141,7 @@ def verify(
         if recipe is not None:
             has_own_start = policy is None and params is None and recipe.policy is not None
             first = first_update(recipe, subject, question, behaviour, has_own_start, options.seed)
-    kls = read_behind(behind, [estimator], subject is None or isinstance(subject.mdp, TabularMDP))
+    kls = read_behind(behind, [estimator], subject is None or subject.has_table)
 
     def report_on(estimator: Any, asked: Question, named_critic: str | None) -> Report:
         suite: Suite

@@ -12,12 +12,12 @@ from jax import Array
 
 from pg_jax._util.configured import Configured
 from pg_jax._util.precision import float64
-from pg_jax._util.trees import over_steps
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.jaxprs import inputs_read
 from pg_jax._xla.tracing import fingerprint, keyed_on
 from pg_jax.batch import Batch
 from pg_jax.fingerprints import is_built_in
+from pg_jax.policy import unroll
 from pg_jax.surrogate import (
     Credit,
     batch_gradient,
@@ -83,7 +83,7 @@ class CompiledEstimator:
 
     def traits(self, world: World, columns: Batch) -> Traits:
         """Those at the shape of the world's batches."""
-        shape = len(columns.reward), world.batch_size, world.group_size, tuple(columns.critic)
+        shape = len(columns.reward), world.batch_size, world.group_size, world.function, tuple(columns.critic)
         if shape not in self._traits:
             arguments = self.estimator, _one_batch(columns, world.batch_size), world.params
             with float64(), refusals(self.estimator):
@@ -185,7 +185,7 @@ def _own_gradients(
 @functools.partial(jit, static_argnums=0)
 def _entropy_gradients(policy: Policy, columns: Batch, members: Array, params: Params) -> Array:
     def entropy(params: Params, batch: Batch) -> Array:
-        distribution = over_steps(functools.partial(policy, params), batch.obs)
+        distribution = unroll(policy, params, batch)
         return jnp.sum(entropy_term(distribution, batch.step_weight), where=batch.valid) / members.shape[1]
 
     return _flat(jax.vmap(jax.grad(entropy), (None, 0))(params, _batches(columns, members, None)))

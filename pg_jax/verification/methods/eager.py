@@ -10,7 +10,7 @@ import numpy as np
 from pg_jax._util.configured import Configured
 from pg_jax._util.precision import float64
 from pg_jax.batch import Batch
-from pg_jax.estimators.eager import EagerBatch
+from pg_jax.estimators.eager import EagerBatch, on_arrays
 from pg_jax.surrogate import Credit, is_eager, read_answer
 from pg_jax.verification.methods.compiled import CompiledEstimator, Traits
 from pg_jax.verification.methods.refusals import refusals
@@ -83,31 +83,31 @@ class EagerEstimator(CompiledEstimator):
 
             def fetch(name: str) -> Any:
                 read.add(name)
-                return keys[index] if name == "key" else jax.tree.map(pick, getattr(columns, name))
+                return keys[index] if name == "key" else on_arrays(pick, getattr(columns, name))
 
             return EagerBatch.fetching(fetch, columns.grouped_by)
 
-        first, credits, checked = batch_at(0, set()), [], set()
+        first, answers, shape = batch_at(0, set()), [], (len(columns.valid), members.shape[1])
         with _ONE_AT_A_TIME, float64():
             for index in range(len(members)):
+                answer = self.estimator(batch_at(index, read))
+                if type(answer) is not np.ndarray or answer.shape != shape:
+                    answer = read_answer(self.estimator, answer, first)
                 # Copied, since a function may hand out the same buffer every time.
-                leaves, tree = jax.tree.flatten(answer := self.estimator(batch_at(index, read)))
-                if (form := (tree, *map(np.shape, leaves))) not in checked:
-                    read_answer(self.estimator, answer, first)
-                    checked.add(form)
-                answer = tree.unflatten([np.array(leaf, np.float64) for leaf in leaves])
-                credits.append(answer if isinstance(answer, Credit) else Credit(answer))
-        return _stacked(credits, columns.valid[:, members].swapaxes(0, 1))
+                answers.append(on_arrays(lambda x: np.array(x, np.float64), answer))
+        return _stacked(answers, np.asarray(columns.valid)[:, members].swapaxes(0, 1))
 
 
-def _stacked(credits: list[Credit], valid: np.ndarray) -> Credit:
-    """One `Credit` that is 0 on padding. A part that only some have is 0 in the others."""
+def _stacked(answers: list[Any], valid: np.ndarray) -> Credit:
+    """Weights or `Credit`s as one that is 0 on padding. A part that only some have is 0 in the others."""
 
-    def stack(*leaves: np.ndarray) -> np.ndarray:
-        both = np.stack(leaves)
+    def stack(*leaves: np.ndarray) -> Any:
+        both = np.array(leaves)
         return np.where(np.expand_dims(valid, tuple(range(valid.ndim, both.ndim))), both, 0)
 
-    parts = {}
+    if not any(isinstance(answer, Credit) for answer in answers):
+        return Credit(stack(*answers))
+    credits, parts = [answer if isinstance(answer, Credit) else Credit(answer) for answer in answers], {}
     for name in vars(credits[0]):
         given = [getattr(credit, name) for credit in credits]
         zero = jax.tree.map(np.zeros_like, next((part for part in given if part is not None), None))
@@ -118,5 +118,5 @@ def _stacked(credits: list[Credit], valid: np.ndarray) -> Credit:
 def _digest(tree: Any) -> bytes:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
-        digest.update(np.ascontiguousarray(leaf))
+        digest.update(np.ascontiguousarray(leaf).data)
     return digest.digest()

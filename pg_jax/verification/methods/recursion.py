@@ -35,7 +35,7 @@ def recurse(world: World, job: Job, options: Options) -> Evidence:
         values[: None if horizon is None else -1] = 0
     settings = {"time_limit": job.time_limit, "discount_steps": world.use.discount_steps, **form}
     mean, variance = moments(
-        world.mdp, world.function, world.params, gamma=world.gamma, values=values, **settings
+        world.mdp, world.at_states.function, world.params, gamma=world.gamma, values=values, **settings
     )
     return evidence_in(world, job, options, "recursion", flatten(mean), variance / world.batch_size)
 

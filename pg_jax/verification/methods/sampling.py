@@ -29,7 +29,8 @@ class Trial:
     def __init__(self, world: World, job: Job, options: Options) -> None:
         self.world, self.job, self.options, batch_size = world, job, options, world.batch_size
         self.has_target = bool(world.targets(job.critic, job.time_limit))
-        self.reference_mean = world.reference_mean(job.critic, job.time_limit)
+        is_known = not world.truncates_gradient
+        self.reference_mean = world.reference_mean(job.critic, job.time_limit) if is_known else None
         # With no exact target, the reference has to stand for it.
         self.standing_for_target = world.reference_critic(job.critic, job.time_limit)
         self.reference_critic = job.critic if self.has_target else self.standing_for_target or job.critic

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pg_jax._util.checks import InputError
 from pg_jax.collect.listing import batches_of, law_after
+from pg_jax.exact.histories import list_histories
 from pg_jax.fingerprints import is_built_in
 from pg_jax.types import Collector, CriticFunction
 from pg_jax.verification.problems import battery_mdps
@@ -23,6 +24,7 @@ from pg_jax.verification.problems.battery_mdps import (
     Entry,
 )
 from pg_jax.verification.problems.parameters import critic_function, perturbed
+from pg_jax.verification.problems.remembering import HistoryWorld
 from pg_jax.verification.problems.suite import Question
 from pg_jax.verification.problems.table_critics import Outputs
 from pg_jax.verification.problems.tabular import TableWorld
@@ -32,6 +34,8 @@ _LARGE = 8
 # T for each B of the default verdict. Whole episodes and segments of one shape share a compile.
 _ROWS = {1: 132, 2: 4, 3: 3, 8: 4, 16: 4, 64: 3}
 _SHORT, _MOST_STEPS = 4, 256
+# Each case with memory has a table of its own size, and so its own compile.
+_REMEMBERING = 3
 # Random cases for a budget of 1, and the most that are drawn to find some that meet a condition.
 _SEARCHED, _MOST_FRESH = 12, 160
 # Rows in all batches together: of a fixed case, and of a random one.
@@ -80,6 +84,11 @@ class BatteryWorld(TableWorld):
         return rng.uniform(0.25, 1.25) * exact["q_values"] + sizes * rng.normal(0.2, 0.4, sizes.shape)
 
 
+@dataclasses.dataclass(eq=False)
+class _RememberingWorld(BatteryWorld, HistoryWorld):
+    pass
+
+
 class Battery:
     """The suite for a verdict with no MDP. `budget` multiplies the length of the search."""
 
@@ -93,6 +102,8 @@ class Battery:
         self.skipped: list[str] = []
         self._fixed = [pair for collector in question.collectors for pair in self._fitting(collector)]
         self._fixed = list(dict.fromkeys(self._fixed))
+        if question.with_memory:
+            self._fixed += _for_memory(self._fixed)
         self._shapes = list(dict.fromkeys(shape for shape, _ in self._fixed))
         if missing := {each.kind for each in question.collectors} - {s.collector.kind for s in self._shapes}:
             raise InputError(
@@ -204,6 +215,20 @@ def _listable(plan: Iterator[tuple[Shape, Entry]]) -> list[tuple[Shape, Entry]]:
     return [(shape, entry) for shape, entry in plan if _rows_listed(shape, entry) <= most(shape, entry)]
 
 
+def _for_memory(cases: list[tuple[Shape, Entry]]) -> list[tuple[Shape, Entry]]:
+    """A few of `cases` again, with memory. Each has a choice after its first step, where that can matter."""
+
+    def suits(shape: Shape, entry: Entry) -> bool:
+        is_late = any(len(moves) > 1 for moves in entry.moves[1:]) and entry.warmup != 0
+        return is_late and entry.horizon is not None and entry.horizon <= 2 * shape.rows + 4
+
+    by_rows = sorted((case for case in cases if suits(*case)), key=lambda case: case[0].rows)
+    return [
+        (shape, entry._replace(name=f"{entry.name}, with memory", remembers=True))
+        for shape, entry in by_rows[:_REMEMBERING]
+    ]
+
+
 def _has_two_choices(cases: list[tuple[Shape, Entry]]) -> bool:
     """With one choice in an episode, a wrong weight for its time or its history looks like a mere scale."""
     names = battery_mdps.TWO_CHOICES, battery_mdps.TWO_CHOICES_TWO_STARTS
@@ -289,10 +314,15 @@ def _world(
 ) -> BatteryWorld:
     rng = np.random.default_rng([zlib.crc32(entry.name.encode()), *seed])
     params = battery_mdps.params_of(entry, rng)
-    return BatteryWorld(
+    mdp, policy = battery_mdps.mdp_of(entry, rng), battery_mdps.bent_policy
+    kind: Callable[..., BatteryWorld] = BatteryWorld
+    if entry.remembers:
+        histories = list_histories(mdp)
+        mdp, kind = histories.mdp, functools.partial(_RememberingWorld, histories=histories)
+    return kind(
         entry.name,
-        battery_mdps.mdp_of(entry, rng),
-        battery_mdps.bent_policy,
+        mdp,
+        battery_mdps.REMEMBERING_POLICY if entry.remembers else policy,
         params,
         entry.gamma,
         shape.collector,

@@ -15,6 +15,7 @@ from jax import Array
 
 from pg_jax.distributions import Categorical
 from pg_jax.exact.models.mdp import TabularMDP
+from pg_jax.networks import Recurrent
 
 TINY_REWARDS, TWO_CHOICES, RANDOM = "tiny rewards", "two choices", "random case"
 TWO_CHOICES_TWO_STARTS = "two choices, from unequal starts"
@@ -53,6 +54,7 @@ class Entry(NamedTuple):
         push: Added to the first action's logit.
         rarity: The second action's chance is about this much lower, and its rewards as much larger.
         winning: If there are any, these pairs of a state and an action pay 1, and nothing else pays.
+        remembers: The policy has memory.
     """
 
     name: str
@@ -68,6 +70,7 @@ class Entry(NamedTuple):
     starts: int = 1
     aliased: bool = False
     winning: tuple[tuple[int, int], ...] = ()
+    remembers: bool = False
 
 
 def lanes(before: int, *branches: tuple[int, Any]) -> Moves:
@@ -188,9 +191,17 @@ LONG_SEGMENT = Entry(
 
 def bent_policy(params: dict[str, Array], obs: Array) -> Categorical:
     """A softmax over a small network: non-linear, and far from uniform at the battery's parameters."""
-    hidden = obs @ params["hidden"]
-    logits = (hidden * jax.lax.rsqrt(1 + jnp.square(hidden))) @ params["output"] + params["bias"]
-    return Categorical(logits - _BAR * (obs[-1] > _BARRED_ABOVE))
+    return _bent_step(params, 0.0, obs)[1]
+
+
+def _bent_step(params: dict[str, Array], carry: Any, obs: Array) -> tuple[Array, Categorical]:
+    hidden = obs @ params["hidden"] + carry
+    hidden *= jax.lax.rsqrt(1 + jnp.square(hidden))
+    return hidden, Categorical(hidden @ params["output"] + params["bias"] - _BAR * (obs[-1] > _BARRED_ABOVE))
+
+
+# The same network, whose hidden layer also gets its own last value.
+REMEMBERING_POLICY = Recurrent(_bent_step, initial_carry=np.zeros(3))
 
 
 def params_of(entry: Entry, rng: np.random.Generator) -> dict[str, np.ndarray]:

@@ -1,25 +1,20 @@
 """Parameters to check at: away from a network's start, where a bias can hide."""
 
-import dataclasses
 import functools
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float32, widen
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on
 from pg_jax.fingerprints import code_of, is_built_in
-from pg_jax.networks import Network, by_value, map_constants
+from pg_jax.networks import applied, by_value, is_network, map_constants
+from pg_jax.networks.memory import has_memory
 from pg_jax.types import CriticFunction, Observation, Params
-
-
-def is_network(candidate: Any) -> bool:
-    """Whether `candidate` has `init` and `apply`."""
-    return isinstance(candidate, nn.Module | Network)
 
 
 def generic_params(network: Any, obs: Observation) -> Params:
@@ -33,12 +28,16 @@ def critic_function(critic: Any, obs: Observation) -> CriticFunction:
     """A network at generic parameters, or a function as it is, as a pytree that a program can take."""
     if is_network(critic):
         return at_params(critic, generic_params(critic, obs))
+    if has_memory(critic):
+        if not isinstance(critic, functools.partial):
+            raise InputError("A critic with memory needs an init, to make parameters at which to check it.")
+        return Partial(critic.func, *critic.args)
     return critic if isinstance(critic, Partial) else Partial(critic)
 
 
 def at_params(network: Any, params: Params) -> CriticFunction:
     """`network` as a function of one observation."""
-    return Partial(_Applied(by_value(network)), params)
+    return Partial(applied(network), params)
 
 
 def perturbed(params: Params, seed: int, amount: float, network: Any = None) -> Params:
@@ -69,16 +68,6 @@ def _is_layer(part: Any) -> bool:
     return (
         isinstance(part, dict) and part.keys() == {"kernel", "bias"} and isinstance(part["bias"], np.ndarray)
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Applied:
-    """`network.apply`, equal for equal networks."""
-
-    network: Any
-
-    def __call__(self, params: Params, obs: Observation) -> Any:
-        return self.network.apply(params, obs)
 
 
 @functools.partial(jit, static_argnums=0)

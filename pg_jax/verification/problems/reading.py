@@ -18,13 +18,16 @@ from pg_jax._util.trees import flatten, require_like
 from pg_jax.critics import Critic
 from pg_jax.distributions import Categorical, Distribution, Gaussian
 from pg_jax.envs import Env, make_env
+from pg_jax.exact.histories import Histories, list_histories
 from pg_jax.exact.models.lqg import LQG
 from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import Parameters
 from pg_jax.exact.tabulation.tabulate import tabulate
-from pg_jax.networks import table_policy
+from pg_jax.networks import is_network, table_policy
+from pg_jax.networks.memory import has_memory
 from pg_jax.types import Params
-from pg_jax.verification.problems.parameters import generic_params, is_network, perturbed
+from pg_jax.verification.problems.parameters import generic_params, perturbed
+from pg_jax.verification.problems.remembering import HistoryWorld
 from pg_jax.verification.problems.simulated import QuadraticWorld, SimulatedWorld, blank_obs
 from pg_jax.verification.problems.tabular import TableWorld
 from pg_jax.verification.problems.world import World, features
@@ -64,12 +67,22 @@ class Subject(NamedTuple):
         """The most exact kind of `World` that these allow. `settings` are its other fields."""
         parts, settings = self[:4], {"reference": self.reference, **settings}
         if isinstance(self.mdp, TabularMDP):
-            return TableWorld(*parts, **settings)
+            if not any(map(has_memory, (self.policy, settings["own_critic"]))):
+                return TableWorld(*parts, **settings)
+            if (histories := histories_if_few(self.mdp)) is not None:
+                return HistoryWorld(self.name, histories.mdp, *parts[2:], histories=histories, **settings)
         if isinstance(self.mdp, LQG) and settings["use"].objective is None:
             # A policy that is not affine has no closed form.
             with contextlib.suppress(InputError):
                 return QuadraticWorld(*parts, **settings)
         return SimulatedWorld(*parts, **settings)
+
+    @property
+    def has_table(self) -> bool:
+        """Whether its worlds are tables, if no critic has memory."""
+        return isinstance(self.mdp, TabularMDP) and not (
+            has_memory(self.policy) and not histories_if_few(self.mdp)
+        )
 
     def nearby(self, seed: int, amount: float) -> Params:
         """Other parameters of the policy. See `perturbed`."""
@@ -88,6 +101,15 @@ class Subject(NamedTuple):
     def with_reference(self, reference: Params) -> "Subject":
         """With the caller's reference policy, if there is one."""
         return self._replace(reference=self.read_params("reference", reference))
+
+
+@functools.lru_cache(maxsize=4)
+def histories_if_few(mdp: TabularMDP) -> Histories | None:
+    """None where they are too many to list."""
+    try:
+        return list_histories(mdp)
+    except InputError:
+        return None
 
 
 def read_subject(env: Any, policy: Any, params: Params) -> Subject:

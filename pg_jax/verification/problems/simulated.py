@@ -12,20 +12,22 @@ from jax import Array
 
 from pg_jax._util.checks import InputError
 from pg_jax._util.precision import float32, float64, widen
-from pg_jax._util.trees import flatten, over_steps
+from pg_jax._util.trees import flatten
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on, new_key
 from pg_jax.batch import Batch, returns
 from pg_jax.collect.assembly import to_batch, with_reference
 from pg_jax.collect.rollout import Trajectory
-from pg_jax.critics import prediction
+from pg_jax.critics import named_outputs
 from pg_jax.distributions import require_known_law
 from pg_jax.envs import Env, make_env
 from pg_jax.exact.models.lqg import LQG
 from pg_jax.fingerprints import env_code
+from pg_jax.networks import is_network
+from pg_jax.networks.memory import adapted, first_step, has_memory, replay
 from pg_jax.objectives.regularized import penalized
 from pg_jax.types import Collector, EpisodeObjective, Objective, Observation, Params, Policy
-from pg_jax.verification.problems.parameters import critic_function, is_network
+from pg_jax.verification.problems.parameters import critic_function
 from pg_jax.verification.problems.world import World, draw_in_turn, features
 
 # A critic's output from one observation and the time.
@@ -52,8 +54,12 @@ class SimulatedWorld(World):
                 "function of one observation, or as a network."
             )
         self._env_code = env_code(self.env)
+
+        def first_output(params: Params, obs: Observation) -> Any:
+            return first_step(functools.partial(self.function, params), obs)[1]
+
         with float64(), keyed_on(self.code):
-            require_known_law(jax.eval_shape(self.function, self.params, self.one_obs))
+            require_known_law(jax.eval_shape(first_output, self.params, self.one_obs))
         # Its programs are this world's alone, but JAX would reuse what it has traced of a critic's helpers.
         self._critic_code = "" if self.own_critic is None else new_key()
         self._assembler = functools.cache(self._compiled_assembler)
@@ -87,7 +93,7 @@ class SimulatedWorld(World):
 
     @functools.cached_property
     def largest_score(self) -> float:
-        return self._largest_score_at(self._pilot_steps[0])
+        return self._largest_score_at(self.function, self._pilot_steps[0])
 
     def draw(self, seed: int, columns: int) -> Trajectory:
         # JAX remembers a NumPy array's precision by identity, so it gets copies.
@@ -107,20 +113,35 @@ class SimulatedWorld(World):
     def _compiled_assembler(self, critic: str, time_limit: str) -> Callable[[Trajectory], Batch]:
         own = None if self.own_critic is None else critic_function(self.own_critic, self.one_obs)
         named = None if critic == "own" else self._named_critic(critic, time_limit)
-        act = functools.partial(self.function, self.params)
+        timed = _timed(self.function)
 
-        def predict(step: tuple[Observation, Array]) -> dict[str, Any]:
-            obs, time = step
-            outputs = {} if own is None else prediction(own(obs), act(obs))
-            return outputs if named is None else outputs | prediction(named(obs, time), act(obs))
+        def outputs(of_own: Any, step: tuple[Observation, Array]) -> Any:
+            if named is None:
+                return of_own
+            others = {} if own is None else named_outputs(of_own)
+            return {name: x for name, x in others.items() if name != "value"} | named_outputs(named(*step))
+
+        predict: Any = functools.partial(adapted(_nothing, after=outputs), None)
+        if own is not None and has_memory(own):
+            predict = functools.partial(adapted(_timed(own.func), after=outputs), *own.args)  # type: ignore[attr-defined]
+        elif own is not None:
+            predict = functools.partial(adapted(_timed(lambda _, obs: own(obs)), after=outputs), None)
 
         @jit
         def assemble(trajectory: Trajectory) -> Batch:
+            steps = trajectory.steps
+
+            def policy_at(params: Params) -> Any:
+                return replay(
+                    functools.partial(self.function, params), steps.obs, steps.time, trajectory.carry
+                )[1]
+
             # The acting policy is evaluated again in float64, so that on-policy ratios are exactly 1.
-            acting = over_steps(functools.partial(self.function, self.acting_params), trajectory.steps.obs)
             batch = to_batch(
-                _with_times(trajectory.replace(steps=trajectory.steps._replace(distribution=acting))),
-                lambda step: act(step[0]),
+                _with_times(
+                    trajectory.replace(steps=steps._replace(distribution=policy_at(self.acting_params)))
+                ),
+                functools.partial(timed, self.params),
                 predict,
                 on_policy=not self.off_policy,
                 gamma=self.gamma,
@@ -129,8 +150,7 @@ class SimulatedWorld(World):
                 bootstrap=time_limit == "bootstrap",
                 group_size=self.group_size,
             )
-            reference = over_steps(functools.partial(self.function, self.reference), trajectory.steps.obs)
-            return with_reference(batch.replace(obs=batch.obs[0]), reference)
+            return with_reference(batch.replace(obs=steps.obs), policy_at(self.reference))
 
         return assemble
 
@@ -220,6 +240,15 @@ def blank_obs(env: Env) -> Any:
     """Zeros shaped like one observation, on the host."""
     with float32():
         return jax.tree.map(np.asarray, env.blank_obs())
+
+
+def _timed(function: Any) -> Any:
+    """A policy or critic for (observation, time) pairs."""
+    return adapted(function, before=lambda params, step: (params, step[0]))
+
+
+def _nothing(params: None, step: Any) -> None:
+    return None
 
 
 def _with_times(trajectory: Trajectory) -> Trajectory:

@@ -28,6 +28,7 @@ class Question:
         collectors: The kinds of batch. A `num_envs` or, for segments, a `num_steps` of 0 is left open.
         acting: For each set of cases, whether another policy acts.
         is_aside: It is asked for a note, and gets only the settings that count and a small budget.
+        with_memory: The battery is to have cases with a policy that has memory.
     """
 
     collectors: tuple[Collector, ...]
@@ -36,6 +37,7 @@ class Question:
     acting: tuple[bool, ...]
     own_critic: Any
     is_aside: bool = False
+    with_memory: bool = False
 
 
 class Suite(Protocol):

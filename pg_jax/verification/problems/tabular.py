@@ -24,8 +24,9 @@ from pg_jax.exact.chain import Chain
 from pg_jax.exact.models import tables
 from pg_jax.exact.objectives import NEVER, Evaluation
 from pg_jax.exact.policies import StatePolicy
+from pg_jax.networks import is_network
 from pg_jax.types import EpisodeObjective, Objective, Observation, Params, Policy
-from pg_jax.verification.problems.parameters import critic_function, is_network
+from pg_jax.verification.problems.parameters import critic_function
 from pg_jax.verification.problems.table_batches import View, batch_of_states, draw_states
 from pg_jax.verification.problems.table_critics import (
     Outputs,
@@ -57,7 +58,7 @@ class TableWorld(World):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_states = StatePolicy(self.mdp, self.function, self.params)
+        self.at_states = StatePolicy(self.mdp, self._of_state, self.params)
         self.at_states.params.require_floats()
         self.code = self.at_states.code
         self.observations = widen(self.mdp.observation)
@@ -155,7 +156,7 @@ class TableWorld(World):
 
     @property
     def one_obs(self) -> Observation:
-        return jax.tree.map(lambda x: x[0], self.observations)
+        return jax.tree.map(lambda x: x[0], self._shown)
 
     @functools.cached_property
     def ratio_range(self) -> tuple[float, float]:
@@ -177,7 +178,9 @@ class TableWorld(World):
     def largest_score(self) -> float:
         # A live state stands in for each terminal one, so that the shape, and the program, stay the same.
         live = np.where(self.mdp.terminal, self.mdp.terminal.argmin(), np.arange(self.mdp.num_states))
-        return self._largest_score_at(jax.tree.map(lambda x: x[live], self.observations))
+        return self._largest_score_at(
+            self.at_states.function, jax.tree.map(lambda x: x[live], self.observations)
+        )
 
     def targets(self, critic: str, time_limit: str) -> list[np.ndarray]:
         tail = "exact" if self.use.in_recipe else critic
@@ -249,10 +252,20 @@ class TableWorld(World):
         return draw_states(self.mdp, self.acting_probs, self._drawing(columns), seed)
 
     def batch(self, trajectory: Trajectory, critic: str, time_limit: str) -> Batch:
-        at_states = View(self.observations, self.distributions, self.outputs(critic, time_limit))
+        at_states = View(self._shown, self.distributions, self.outputs(critic, time_limit))
         settings = self.gamma, time_limit == "bootstrap", self.use.discount_steps
         batch = batch_of_states(trajectory, at_states, self.acting, self.references, *settings)
         return batch.replace(grouped_by=self.group_size)
+
+    @property
+    def _of_state(self) -> Policy:
+        """The policy as a function of what `mdp` shows."""
+        return self.function
+
+    @property
+    def _shown(self) -> Observation:
+        """What a batch shows of each state, [S, ...]."""
+        return self.observations
 
     @property
     def _limit(self) -> float:
@@ -304,7 +317,7 @@ class TableWorld(World):
 
     def _at_states(self, params: Params) -> Any:
         with float64(), keyed_on(self.code):
-            return widen(_at_states(self.function, params, self.observations))
+            return widen(_at_states(self.at_states.function, params, self.observations))
 
     def policy_table(self, params: Params) -> tuple[Any, np.ndarray]:
         """The policy's distribution at every state, and its probabilities [S, A]."""
@@ -324,13 +337,15 @@ class TableWorld(World):
     def _mean_value(self, q_values: np.ndarray) -> np.ndarray:
         return np.sum(self.probs * np.where(self.probs > 0, q_values, 0), axis=-1) * ~self.mdp.terminal
 
-    @functools.cached_property
-    def _own_outputs(self) -> Outputs:
+    def _own_tables(self) -> Outputs:
         if is_network(self.own_critic) or callable(self.own_critic):
             critic = critic_function(self.own_critic, self.one_obs)
-            outputs = predictions(critic, self.observations, self.distributions, self.stands_in)
-        else:
-            outputs = read_tables(self.mdp, self.own_critic)
+            return predictions(critic, self.observations, self.distributions, self.stands_in)
+        return read_tables(self.mdp, self.own_critic)
+
+    @functools.cached_property
+    def _own_outputs(self) -> Outputs:
+        outputs = self._own_tables()
         if "value" not in outputs:
             outputs["value"] = self._mean_value(outputs["q_values"])
         return {**outputs, "value": tables.finite("critic", outputs["value"] * ~self.mdp.terminal)}

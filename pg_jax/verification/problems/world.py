@@ -20,7 +20,8 @@ from pg_jax.collect.assembly import TIME_LIMITS
 from pg_jax.collect.rollout import Trajectory
 from pg_jax.distributions import Categorical
 from pg_jax.envs import Env
-from pg_jax.fingerprints import code_of
+from pg_jax.networks.memory import first_step, has_memory
+from pg_jax.networks.tracing import network_code
 from pg_jax.policy import as_function
 from pg_jax.types import Actor, Collector, EpisodeObjective, Objective, Observation, Params, Policy
 from pg_jax.verification.problems.parameters import perturbed
@@ -132,6 +133,11 @@ class World:
         return not self.collector.resets and limit is not None and limit < (self.mdp.horizon or math.inf)
 
     @property
+    def truncates_gradient(self) -> bool:
+        """Whether a column can begin with a carry, through which no gradient goes back."""
+        return has_memory(self.function) and self.collector.resets and self.warmup > 0
+
+    @property
     def one_obs(self) -> Observation:
         """An observation."""
         raise NotImplementedError
@@ -140,7 +146,7 @@ class World:
     def code(self) -> str:
         """The policy's fingerprint. Every compiled program that holds the policy is keyed on it."""
         with float64():
-            return code_of(self.function, self.params, widen(self.one_obs))
+            return network_code(self.function, self.params, widen(self.one_obs))
 
     @property
     def ratio_range(self) -> tuple[float, float]:
@@ -162,7 +168,7 @@ class World:
         """The critic with which the plain return has the target as its mean; None if there is none."""
         if not self.use.in_recipe:
             return critic
-        if self.cuts_episodes or (self.off_policy and self.collector.resets):
+        if self.cuts_episodes or self.truncates_gradient or (self.off_policy and self.collector.resets):
             return None
         if time_limit == "terminal" and not self.collector.resets:
             return critic
@@ -195,13 +201,11 @@ class World:
         fitting = int(self.chunk_rows / (self.cost * rows * self.batch_size))
         return max(2, min(fitting, _CHUNK_ENTRIES // self.size))
 
-    def _largest_score_at(self, obs: Observation) -> float:
+    def _largest_score_at(self, policy: Policy, obs: Observation) -> float:
         """The largest `‖psi‖` of a discrete action at observations [S, ...], or at 1,024 of them; else 0."""
         stride = math.ceil(len(jax.tree.leaves(obs)[0]) / 1024)
         with float64(), keyed_on(self.code):
-            return float(
-                _largest_score(self.function, self.params, widen(jax.tree.map(lambda x: x[::stride], obs)))
-            )
+            return float(_largest_score(policy, self.params, widen(jax.tree.map(lambda x: x[::stride], obs))))
 
     def _drawing(self, columns: int) -> tuple[Collector, ...]:
         """The collectors that take the warm-up steps, if there are any, and then draw `columns` columns."""
@@ -225,10 +229,13 @@ def features(obs: Observation) -> Array:
 @functools.partial(jit, static_argnums=0)
 def _largest_score(policy: Policy, params: Any, observations: Any) -> Array:
     def squares(obs: Any) -> Array:
-        distribution = policy(params, obs)
+        def at(point: Params) -> Any:
+            return first_step(functools.partial(policy, point), obs)[1]
+
+        distribution = at(params)
         if not isinstance(distribution, Categorical):
             return jnp.zeros(())
-        scores = jax.jacrev(lambda point: policy(point, obs).log_probs)(params)  # type: ignore[attr-defined]
+        scores = jax.jacrev(lambda point: at(point).log_probs)(params)
         total = sum(jnp.sum(leaf.reshape(len(leaf), -1) ** 2, axis=1) for leaf in jax.tree.leaves(scores))
         return jnp.max(jnp.where(distribution.probs > 0, total, 0))
 

@@ -17,8 +17,11 @@ SUM_ACROSS_RESET = "a sum across a reset"
 RESET_VALUE = "the reset state's value"
 NO_BOOTSTRAP = "no bootstrap at a cut"
 ROW_FOR_TIME = "the row taken for the time"
+TRUNCATED = "the gradient stops at a segment's first row"
 
 ADVICE = {
+    TRUNCATED: "The carry that a segment starts with is a constant, so earlier steps get no credit for it. "
+    "Longer segments lessen that, and whole episodes, as in pg.reinforce, end it.",
     SUM_ACROSS_RESET: "Rewards of the next episode reach this one. Stop each sum with batch.continues.",
     RESET_VALUE: "After an ending the next row is a new episode. Use batch.next_value.",
     NO_BOOTSTRAP: "A segment's last row is no ending. Complete it with batch.next_value, as pg.returns does.",
