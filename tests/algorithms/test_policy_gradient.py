@@ -227,3 +227,41 @@ def branches(batch, *, lam=0.5):
 def test_what_does_not_fit_is_refused_by_name(make, env, message):
     with pytest.raises(pg.InputError, match=message):
         traced(make(), env)
+
+
+def test_ppo_stops_at_the_first_step_that_finds_the_policy_too_far():
+    # One state, in which the second action has a weight of 1 and the first of 0.
+    env, policy = (
+        pg.make_env(Scripted(1, lambda s, a: 1.0 * a)),
+        pg.Network(lambda p, o: p, lambda k, o: jnp.zeros(2)),
+    )
+    settings = {"policy": policy, "critic": None, "optimizer": optax.sgd(0.1), "minibatches": 1}
+    algorithm = pg.ppo(lambda batch: batch.reward, clip=np.inf, epochs=6, target_kl=1.0, **settings)
+
+    def update(target_kl):
+        limited = algorithm.replace(update=algorithm.update.replace(target_kl=target_kl))
+        state, metrics = limited.step(limited.init(jax.random.key(0), env), env)
+        return state.agent.params, metrics["skipped"].total, metrics["episode_return"].total / 1024
+
+    params, skipped, (share, *_) = jit(jax.vmap(update))(jnp.array([0, 0.005, np.inf]))
+    path = [0.0]  # of the second logit; the first is its negative
+    for _ in range(6):
+        chance = 1 / (1 + np.exp(-2 * path[-1]))
+        path.append(path[-1] + 0.1 * float(share) * chance * (1 - chance) / 0.5)
+    ratios = 2 / (1 + np.exp(np.outer(path, [2, -2])))
+    taken = int(np.argmax((ratios - 1 - np.log(ratios)) @ [1 - share, share] > 0.005))
+    assert 1 < taken < 6
+    np.testing.assert_allclose(params[:, 1], [path[1], path[taken], path[6]], atol=1e-6)
+    np.testing.assert_allclose(skipped, [5 / 6, 1 - taken / 6, 0], atol=1e-6)
+
+
+def test_the_entropy_bonus_moves_in_a_line_over_the_budget():
+    env, logits = pg.make_env(Scripted(1, lambda s, a: 0.0)), jnp.array([1.0, 0.0])
+    settings = {"policy": pg.Network(lambda p, o: p, lambda k, o: logits), "optimizer": optax.sgd(1.0)}
+    algorithm = pg.a2c("reward_to_go", critic=None, entropy_bonus=0.5, final_entropy_bonus=0.1, **settings)
+    first = algorithm.init(jax.random.key(0), env)
+    moved = jit(jax.vmap(lambda at: algorithm.step(first, env, at)[0].agent.params))(jnp.array([0, 0.25, 1]))
+    slope = -np.e / (1 + np.e) ** 2  # of the entropy, in the first logit
+    np.testing.assert_allclose(moved[:, 0] - 1, slope * np.array([0.5, 0.4, 0.1]), atol=1e-6)
+    with pytest.raises(pg.InputError, match="final_entropy_bonus"):
+        pg.ppo(entropy_bonus=optax.linear_schedule(1, 0, 10))
