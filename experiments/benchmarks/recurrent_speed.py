@@ -1,8 +1,8 @@
 """Recurrent PPO in `pg.sweep` against a plain `jit(vmap(train))` of the same network, in turns.
 
 The plain loop is written as PureJaxRL's `ppo_rnn.py` is: a flax GRU under `nn.scan` with the dense layers
-outside it, values taken while acting, and minibatches of whole columns. Both sides have a dense layer, a GRU and
-linear heads, the same batches, epochs, minibatches and real steps, and float32. `pg.sweep` runs with its
+outside it, values taken while acting, and minibatches of whole columns. Both sides have a dense layer, a GRU
+and linear heads, the same batches, epochs, minibatches and real steps, and float32. `pg.sweep` runs with its
 defaults, so it also logs 50 points and bootstraps at time limits.
 
     python experiments/benchmarks/recurrent_speed.py [WORKLOAD ...] [--repeats 3]

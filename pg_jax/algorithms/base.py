@@ -110,6 +110,10 @@ class Algorithm(struct.PyTreeNode):
         """The state before training. `env` comes from `pg.make_env`."""
         raise NotImplementedError
 
+    def first_agent(self, key: Array, env: Env) -> Agent:
+        """The agent of `init(key, env)`."""
+        return self.init(key, env).agent
+
     def step(self, state: State, env: Env, progress: Array | float = 0.0) -> tuple[State, Metrics]:
         """One update. `progress` is the share of the run's budget that is used, for annealing."""
         raise NotImplementedError

@@ -8,21 +8,22 @@ import jax.numpy as jnp
 from pg_jax._util.trees import flatten_steps, take
 from pg_jax.algorithms.base import Mean, Metrics
 from pg_jax.batch import Batch, take_columns
-from pg_jax.networks.memory import has_memory, replay
+from pg_jax.collect.assembly import at_steps
+from pg_jax.networks.memory import has_memory
 from pg_jax.types import Actor
 
 # KL needs the network once more. This many steps keep that near 1% of an update's work.
 _SAMPLED_STEPS = 32
 
 
-def policy_metrics(batch: Batch, act: Actor) -> Metrics:
+def policy_metrics(batch: Batch, act: Actor, pack: bool = False) -> Metrics:
     """The policy's entropy, and its KL to the updated policy `act`, at steps spread over the batch."""
     if has_memory(act):
         # A step cannot be reached without those before it, so these are whole columns.
         part = take_columns(
             batch, jnp.arange(min(batch.valid.shape[1], -(-_SAMPLED_STEPS // len(batch.valid))))
         )
-        old, (_, new) = part.distribution, replay(act, part.obs, part.time, part.carry)
+        old, (_, new) = part.distribution, at_steps(act, part, part.carry, pack)
         found = {"entropy": old.entropy(), "kl": old.kl(new)}
         return {name: Mean(jnp.mean(values, where=part.valid)) for name, values in found.items()}
     count = min(_SAMPLED_STEPS, batch.valid.size)

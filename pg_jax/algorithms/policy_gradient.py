@@ -26,7 +26,7 @@ from pg_jax.algorithms.optimizers import Learner, Optimizer, built
 from pg_jax.algorithms.reference import read_reference, reference_for
 from pg_jax.algorithms.updates import History, Problem, Samples, Update
 from pg_jax.batch import Batch, take_columns
-from pg_jax.collect.assembly import along, batch_and_carry, with_policy, with_reference
+from pg_jax.collect.assembly import at_steps, batch_and_carry, with_policy, with_reference
 from pg_jax.collect.collectors import in_groups
 from pg_jax.collect.rollout import Position, Trajectory
 from pg_jax.envs import Env
@@ -119,7 +119,6 @@ class PolicyGradient(ActorCritic):
         return state.replace(position=state.position and self._with_carries(state, env, critic))
 
     def first_agent(self, key: Array, env: Env) -> Agent:
-        """The agent of `init(key, env)`, without the rest of the state."""
         return self._first_agent(env, self._first_policy(key, env).params)
 
     @for_any_caller
@@ -147,7 +146,9 @@ class PolicyGradient(ActorCritic):
         state, metrics = advanced(
             state, trajectory.steps, params, key=key, opt_state=opt_state, position=position, memory=memory
         )
-        metrics |= policy_metrics(batch, functools.partial(self.policy_function(env), params))
+        metrics |= policy_metrics(
+            batch, functools.partial(self.policy_function(env), params), trajectory.pack
+        )
         return state, metrics | critic_metrics(batch, problem.samples.target) | update_metrics
 
     def collect(self, state: State, env: Env, key: Array, critic: CriticInUse | None) -> Collected:
@@ -178,7 +179,7 @@ class PolicyGradient(ActorCritic):
         )
         if memory.reference is not None:
             reference = self.actor(memory.reference, env)
-            after["reference"], anchor = along(reference, raw.steps, before.get("reference"), raw.pack)
+            after["reference"], anchor = at_steps(reference, raw.steps, before.get("reference"), raw.pack)
             batch = with_reference(batch, anchor)
         if position is not None and others:
             last = {name: jax.tree.map(lambda x: x[-1], after[name]) for name in others}
@@ -296,15 +297,16 @@ class PolicyGradient(ActorCritic):
 
         def credit_at(point: Params, columns: Array, key: Array) -> Credit:
             part = take_columns(batch, columns).replace(key=key)
-            _, moved = along(functools.partial(policy, point), part, part.carry, pack)
+            _, moved = at_steps(functools.partial(policy, point), part, part.carry, pack)
             return credit_of(self.estimator, with_policy(part, moved))
 
         bonus, carries = self.entropy_bonus, {"policy": batch.carry, "critic": collected.critic_carry}
         if self.final_entropy_bonus is not None:
             bonus = bonus + progress * (self.final_entropy_bonus - bonus)
+        valid = batch.valid if pack else None
         return Problem(
             samples=Samples(batch.obs, batch.action, batch.log_prob, batch.step_weight, credit, target),
-            valid=batch.valid if pack else None,
+            valid=valid,
             divisor=self.collector.loss_divisor,
             networks=networks,
             entropy_bonus=bonus,
@@ -314,7 +316,7 @@ class PolicyGradient(ActorCritic):
             estimate=batch_gradient(self.estimator, batch, policy, point) if gives_gradient else None,
             together=self._columns_together(),
             credit_at=credit_at if is_loss(self.estimator) else None,
-            history=History(batch.time, carries) if any(map(has_memory, networks.values())) else None,
+            history=History(batch.time, carries, valid) if any(map(has_memory, networks.values())) else None,
         )
 
     def _columns_together(self) -> int | None:

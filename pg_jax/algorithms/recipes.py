@@ -7,8 +7,8 @@ from pg_jax import estimators
 from pg_jax._util.configured import configure
 from pg_jax.algorithms.base import Algorithm
 from pg_jax.algorithms.policy_gradient import PolicyGradient
-from pg_jax.algorithms.trust_region import TrustRegion
 from pg_jax.algorithms.updates import Clipped
+from pg_jax.algorithms.updates.trust_region import TrustRegion
 from pg_jax.algorithms.value_based import DQN, QLearning
 from pg_jax.batch import lambda_returns
 from pg_jax.collect.collectors import Episodes

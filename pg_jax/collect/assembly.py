@@ -8,11 +8,11 @@ from jax import Array
 
 from pg_jax._util.trees import over_steps, where
 from pg_jax.batch import Batch
-from pg_jax.collect.packing import map_valid
+from pg_jax.collect.packing import along
 from pg_jax.collect.rollout import Steps, Trajectory
 from pg_jax.critics import prediction
 from pg_jax.distributions import Distribution
-from pg_jax.networks.memory import Carry, has_memory, replay, step
+from pg_jax.networks.memory import Carry, has_memory, step
 from pg_jax.types import Actor, CriticFunction
 
 TIME_LIMITS = ("terminal", "bootstrap")
@@ -78,11 +78,9 @@ def with_policy(batch: Batch, current: Distribution) -> Batch:
     return batch.replace(distribution=current, log_prob=current.log_prob(batch.action))
 
 
-def along(act: Any, steps: Steps | Batch, carry: Carry, pack: bool) -> tuple[Carry, Any]:
-    """`replay` on `steps`. With `pack`, a network without memory costs only the valid ones."""
-    if pack and not has_memory(act):
-        return None, map_valid(act, steps.obs, steps.valid)
-    return replay(act, steps.obs, steps.time, carry)
+def at_steps(act: Any, steps: Steps | Batch, carry: Carry, pack: bool) -> tuple[Carry, Any]:
+    """The carries and outputs of a policy or critic at `steps`. With `pack`, padding is not paid for."""
+    return along(act, steps.obs, steps.time, carry, steps.valid if pack else None)
 
 
 def to_batch(trajectory: Trajectory, act: Actor, critic: CriticFunction | None, **settings: Any) -> Batch:
@@ -108,12 +106,12 @@ def batch_and_carry(
     carries, distribution = None, steps.distribution
     # On-policy, only a Q critic's next value reads these carries. Otherwise the compiler drops them.
     if not on_policy or (critic is not None and has_memory(act)):
-        carries, current = along(act, steps, trajectory.carry, pack)
+        carries, current = at_steps(act, steps, trajectory.carry, pack)
         distribution = distribution if on_policy else current
     if critic is None:
         zero = jnp.zeros_like(steps.reward)
         return assemble(steps, distribution, {"value": zero}, zero, **settings), None
-    critic_carries, outputs = along(critic, steps, critic_carry, pack)
+    critic_carries, outputs = at_steps(critic, steps, critic_carry, pack)
     predicted = over_steps(lambda step: prediction(*step), (outputs, distribution))
 
     def value_after(inputs: tuple[Any, tuple[Carry, Carry]]) -> Array:

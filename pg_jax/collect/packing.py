@@ -3,16 +3,21 @@
 The valid steps are taken in blocks, by a loop that stops when they run out.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pg_jax._util.trees import flatten_steps, put, take
+from pg_jax.networks.memory import Carry, has_memory, replay
 
 BLOCK = 256
+# A network with memory takes this many rows at a time.
+ROWS = 32
 
 
 @jax.custom_batching.custom_vmap
@@ -55,6 +60,33 @@ def map_valid(function: Callable[[Any], Any], tree: Any, valid: Array) -> Any:
 
     packed = flatten_steps(jax.lax.fori_loop(0, blocks.count, fill, empty))
     return take(packed, blocks.starts + valid * jnp.arange(len(valid))[:, None])
+
+
+def along(act: Any, obs: Any, time: Array, carry: Carry, valid: Array | None) -> tuple[Carry, Any]:
+    """`replay`, which with `valid` [T, B] costs no more than whole episodes' real steps need.
+
+    With memory it is differentiable, and runs to the end of the longest episode.
+    """
+    if valid is not None and not has_memory(act):
+        return None, map_valid(act, obs, valid)
+    if valid is None or len(valid) <= ROWS:
+        return replay(act, obs, time, carry)
+    count = -(-len(valid) // ROWS)
+    # Rows past the last are padding too, and show the first.
+    rows = np.arange(count * ROWS).reshape(count, ROWS)
+    blocks = take((obs, time), jnp.asarray(np.where(rows < len(valid), rows, 0)))
+    used = most(jnp.sum(jnp.any(valid, axis=1)))
+    first = jax.lax.stop_gradient(replay(act, *jax.tree.map(lambda x: x[:1], (obs, time))))
+    unused = jax.tree.map(lambda x: jnp.repeat(x, ROWS, axis=0), first)
+
+    # Run again on the way back. Else what the gradient needs would be stored for the padding too.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def one_block(carry: Carry, block: tuple[Array, tuple[Any, Array]]) -> tuple[Carry, Any]:
+        found = jax.lax.cond(block[0] < used, lambda: replay(act, *block[1], carry), lambda: unused)
+        return jax.tree.map(lambda x: x[-1:], found[0]), found
+
+    found = jax.lax.scan(one_block, first[0], (ROWS * jnp.arange(count), blocks))[1]
+    return jax.tree.map(lambda x: x[: len(valid)], flatten_steps(found))
 
 
 class _Blocks:

@@ -14,7 +14,7 @@ from pg_jax._xla.compiling import default_device, jit
 from pg_jax._xla.jaxprs import size_in_bytes
 from pg_jax._xla.tracing import fingerprint, keyed_on, same_code
 from pg_jax.batch import Batch
-from pg_jax.collect.assembly import TIME_LIMITS, along, to_batch, with_reference
+from pg_jax.collect.assembly import TIME_LIMITS, at_steps, to_batch, with_reference
 from pg_jax.collect.collectors import collector_for
 from pg_jax.envs import Env, make_env
 from pg_jax.fingerprints import env_code, is_built_in
@@ -120,7 +120,7 @@ def _sample(
     )
     anchor = batch.distribution
     if reference is not None:
-        anchor = along(functools.partial(policy, reference), batch, None, trajectory.pack)[1]
+        anchor = at_steps(functools.partial(policy, reference), batch, None, trajectory.pack)[1]
     batch = with_reference(batch, anchor)
     needed = sum(map(size_in_bytes, jax.tree.leaves(jax.eval_shape(lambda: batch))))
     check_memory("This batch", needed, default_device(), "Lower num_envs or num_steps.")

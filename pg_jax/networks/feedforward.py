@@ -22,7 +22,7 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        inputs = x.shape[-1]
+        inputs, x = x.shape[-1], x.astype(jnp.result_type(x, jnp.float32))
         # Orthogonal weights would put a QR factorisation for each layer into every compile.
         limit = self.scale * (3 / inputs) ** 0.5
         kernel = self.param("kernel", uniform, tuple(sorted((inputs, self.outputs))), limit)

@@ -21,6 +21,7 @@ from pg_jax._util.precision import float32
 from pg_jax._util.trees import where
 from pg_jax._xla.compiling import jit
 from pg_jax._xla.tracing import keyed_on, new_key, same_code
+from pg_jax.algorithms.actor_critic import ActorCritic
 from pg_jax.algorithms.base import Agent, Algorithm, all_settings, read_algorithm
 from pg_jax.algorithms.recipes import RECIPES
 from pg_jax.envs import Env, make_env, name_to_remake
@@ -160,7 +161,7 @@ def load_policy(
         env = _rebuilt_env(stored, env)
         algorithm = _rebuilt_algorithm(stored, policy) if algorithm is None else read_algorithm(algorithm)
         with keyed_on(new_key()):
-            shapes = jax.eval_shape(lambda: algorithm.init(jax.random.key(0), env).agent)
+            shapes = jax.eval_shape(lambda: algorithm.first_agent(jax.random.key(0), env))
         wanted = _named(shapes)
         if {k: x.shape for k, x in wanted.items()} != {k: x.shape[1:] for k, x in arrays.items()}:
             raise InputError(f"The parameters in {file} do not fit this network on {env.name}.")
@@ -174,6 +175,8 @@ def blueprint(algorithm: Algorithm, env: Env) -> dict[str, Any]:
     plain = {
         name: describe(value) for name, value in all_settings(algorithm, env).items() if _is_plain(value)
     }
+    if isinstance(algorithm, ActorCritic) and algorithm.shared and algorithm.critic.network == "q":
+        plain["critic"] = "q"  # Its head is among the policy's parameters.
     network: Any = algorithm.policy
     if type(network) in _NETWORKS.values():
         fields = [field.name for field in dataclasses.fields(network) if field.name not in ("parent", "name")]

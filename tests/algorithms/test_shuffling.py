@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pg_jax.algorithms.shuffling import permutation
+from pg_jax.algorithms.updates.shuffling import permutation
 
 
 def draws(size, count):

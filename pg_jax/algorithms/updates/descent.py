@@ -1,155 +1,17 @@
-"""The first-order update rule: descent on the policy's and the critic's losses, whole or in minibatches."""
+"""Descent on the policy's and the critic's losses, whole or in minibatches."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
-from pg_jax._util import checks
-from pg_jax._util.checks import InputError
-from pg_jax._util.configured import Configured
-from pg_jax._util.settings import real, setting, whole
 from pg_jax._util.trees import flatten_steps, take, where
 from pg_jax.algorithms.base import Mean, Metrics
-from pg_jax.algorithms.optimizers import Learner, Optimizer
-from pg_jax.algorithms.shuffling import permutation
+from pg_jax.algorithms.updates.problem import Learners, Problem, Samples
+from pg_jax.algorithms.updates.shuffling import permutation
 from pg_jax.collect.packing import sum_valid
-from pg_jax.distributions import Distribution
-from pg_jax.networks.memory import Carry, replay
-from pg_jax.surrogate import Credit, entropy_term, is_loss, returns_gradient, surrogate
-
-Learners = dict[str, Learner]  # "policy", and "critic" if there is one
-
-
-class Samples(NamedTuple):
-    """What the losses need of each step."""
-
-    obs: Any
-    action: Array
-    log_prob: Array
-    step_weight: Array
-    credit: Credit
-    target: Any
-
-
-class History(NamedTuple):
-    """What networks with memory need beside observations: `time` [T, B], and first `carries` [1, B, ...]."""
-
-    time: Array
-    carries: dict[str, Carry]
-
-
-class Problem(NamedTuple):
-    """One batch's work for an update rule.
-
-    Attributes:
-        samples: [T, B, ...].
-        valid: [T, B] for padded episodes; None for segments.
-        divisor: What the policy's loss is divided by, over the whole batch.
-        networks: `function(params, obs)` for each learner. The policy's gives (distribution, value), where
-            the value is None unless the network has a head for it.
-        critic_loss: `critic_loss(output, action, target)` at one step; None where no critic is trained.
-        estimate: A gradient estimator's answer, which stands in for `samples.credit`.
-        together: Minibatches are made of runs of this many whole columns; with None, of single steps.
-        credit_at: For a loss estimator, `credit_at(params, columns, key)`: its answer on a minibatch at the
-            moved policy. The loss has its own ratio, so the surrogate adds none.
-        history: None unless a network has memory. Minibatches are then whole columns.
-    """
-
-    samples: Samples
-    valid: Array | None
-    divisor: int
-    networks: dict[str, Any]
-    entropy_bonus: Array
-    critic_loss: Callable[[Any, Array, Any], Array] | None
-    value_coefficient: Array
-    optimizers: dict[str, Optimizer]
-    estimate: Any
-    together: int | None = None
-    credit_at: Callable[[Any, Array, Array], Credit] | None = None
-    history: History | None = None
-
-    def outputs(self, name: str, params: Any, samples: Samples, history: History | None = None) -> Any:
-        """One network's at each of N steps. With a `history`, those are its [T, B], flattened."""
-        act = functools.partial(self.networks[name], params)
-        if history is None:
-            return jax.vmap(act)(samples.obs)
-        obs = jax.tree.map(lambda x: x.reshape(*history.time.shape, *x.shape[1:]), samples.obs)
-        return flatten_steps(replay(act, obs, history.time, history.carries[name])[1])
-
-    def distribution(self, params: Any, samples: Samples, history: History | None = None) -> Distribution:
-        return self.outputs("policy", params, samples, history)[0]
-
-    def gain(self, distribution: Distribution, samples: Samples, **form: Any) -> Array:
-        """What the policy maximises, at each of N steps. `form` picks the surrogate's."""
-        bonus = self.entropy_bonus * entropy_term(distribution, samples.step_weight)
-        return surrogate(distribution, samples.action, samples.credit, **form) + bonus
-
-
-class Update(struct.PyTreeNode):
-    """One gradient step on the whole batch."""
-
-    # Whether the critic may be a head on the policy's network.
-    can_share: ClassVar[bool] = True
-
-    @property
-    def parts(self) -> int:
-        """Into how many minibatches a batch is split."""
-        return 1
-
-    def require_fit(self, name: str, estimator: Configured) -> None:
-        """Refuses an estimator that this rule, of the algorithm `name`, cannot use."""
-
-    def apply(self, problem: Problem, learners: Learners, key: Array) -> tuple[Learners, Metrics]:
-        learners, norms = descend(problem, learners, key)
-        return learners, {"gradient_norm": norms["policy"]}
-
-
-class Minibatched(Update):
-    """An update that passes over the batch `epochs` times, in `minibatches` parts."""
-
-    epochs: int = whole(4)
-    minibatches: int = whole(4)
-
-    takes_losses: ClassVar[bool] = False
-
-    @property
-    def parts(self) -> int:
-        return self.minibatches
-
-    def require_fit(self, name: str, estimator: Configured) -> None:
-        if returns_gradient(estimator):
-            raise InputError(
-                f"{estimator.name} returns a gradient, but {name} needs weights, which it applies "
-                "again as the policy moves. Use pg.reinforce or pg.a2c."
-            )
-        if is_loss(estimator) and not self.takes_losses:
-            raise InputError(f"{estimator.name} is a loss, but {name} needs weights. Use pg.ppo or pg.grpo.")
-
-
-def _read_kl(name: str, value: Any) -> Any:
-    return None if checks.is_none(value) else checks.number(name, value, 0, finite=False)
-
-
-class Clipped(Minibatched):
-    """PPO's update: the ratio earns nothing past `1 +- clip`, and the steps stop at a KL of `target_kl`."""
-
-    clip: Any = real(0.2, finite=False)
-    target_kl: Any = setting(None, _read_kl, static=False)
-
-    takes_losses: ClassVar[bool] = True
-
-    def apply(self, problem: Problem, learners: Learners, key: Array) -> tuple[Learners, Metrics]:
-        sizes = self.epochs, self.minibatches
-        learners, norms = descend(problem, learners, key, *sizes, self.clip, self.target_kl)
-        metrics = {"gradient_norm": norms["policy"]}
-        if self.target_kl is not None:
-            metrics["skipped"] = Mean(1 - norms["policy"].count)
-        return learners, metrics
 
 
 def descend(

@@ -11,7 +11,9 @@ from jax.flatten_util import ravel_pytree
 from pg_jax._util.settings import real, whole
 from pg_jax._util.trees import flatten_steps, where
 from pg_jax.algorithms.base import Mean, Metrics
-from pg_jax.algorithms.updates import Learners, Minibatched, Problem, descend
+from pg_jax.algorithms.updates.descent import descend
+from pg_jax.algorithms.updates.problem import Learners, Problem
+from pg_jax.algorithms.updates.rules import Minibatched
 from pg_jax.distributions import Distribution
 
 _SHRINK = 0.8
