@@ -66,7 +66,7 @@ class ActorCritic(Algorithm):
         if self.policy is not None:
             return self.policy
         if not self.recurrent and not self.shared:
-            return self._policy_head(env, self.hidden, self.activation, self.channels)
+            return self._policy_head(env, self.hidden, self.channels)
         has_q = self.shared and self.critic.network == "q"
         value = MLP(self._critic_outputs(env, "q" if has_q else "value"), ()) if self.shared else None
         return self._on_torso(Heads(self._policy_head(env, ()), value))
@@ -130,10 +130,11 @@ class ActorCritic(Algorithm):
             )
         return env.actions.number
 
-    def _policy_head(self, env: Env, *shape: Any) -> Any:
+    def _policy_head(self, env: Env, hidden: tuple[int, ...], channels: int = 0) -> Any:
         actions: Any = env.actions
+        shape = hidden, self.activation, channels
         if actions.is_bounded:
-            return GaussianPolicy(env.action_size, *shape, state_dependent_std=self.state_dependent_std)
+            return GaussianPolicy(env.action_size, *shape, self.state_dependent_std)
         return SoftmaxPolicy(actions.number or actions.sizes, *shape)
 
     def _on_torso(self, head: Any) -> Any:

@@ -62,7 +62,7 @@ def initial_carry(act: Any, obs: Any) -> Carry:
     given = jax.tree.map(lambda x: jnp.asarray(np.array(x)), act.func.initial_carry)
     after = jax.eval_shape(lambda obs: step(act, given, obs)[0], obs)
     shapes = [jax.tree.map(lambda x: x.shape, carry) for carry in (given, after)]
-    if shapes[0] != shapes[1] or jax.tree.structure(given) != jax.tree.structure(after):
+    if len({jax.tree.structure(carry) for carry in (given, after)}) > 1 or shapes[0] != shapes[1]:
         raise InputError(
             f"A step must return a carry like the one it gets, but initial_carry has shapes {shapes[0]} "
             f"and the step returns {shapes[1]}. Both are for one observation, with no batch axis."

@@ -73,7 +73,7 @@ class GatedNetwork(WithMemory):
         }
 
     def step(self, params: Any, carry: Carry, obs: Any) -> tuple[Carry, Any]:
-        from_input = self._encoder.apply(params["encoder"], obs)
+        from_input: Any = self._encoder.apply(params["encoder"], obs)
         carry = CELLS[self.cell].update(carry, from_input, carry[-1] @ params["kernel"])
         return carry, self.head.apply(params["head"], carry[-1])
 

@@ -293,8 +293,8 @@ def _act(
     if not lead:
         return act(obs, held, key)
     count = math.prod(lead)
-    flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(lead) :]), (obs, held))
-    answers = jax.vmap(act)(*flat, None if key is None else jax.random.split(key, count))
+    obs, held = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(lead) :]), (obs, held))
+    answers = jax.vmap(act)(obs, held, None if key is None else jax.random.split(key, count))
     return jax.tree.map(lambda x: jnp.reshape(x, lead + x.shape[1:]), answers)
 
 

@@ -73,5 +73,5 @@ class Clipped(Minibatched):
         learners, norms = descend(problem, learners, key, *sizes, self.clip, self.target_kl)
         metrics = {"gradient_norm": norms["policy"]}
         if self.target_kl is not None:
-            metrics["skipped"] = Mean(1 - norms["policy"].count)
+            metrics["skipped"] = Mean(1 - jnp.float32(norms["policy"].count))
         return learners, metrics
