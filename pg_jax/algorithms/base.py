@@ -141,7 +141,7 @@ class Algorithm(struct.PyTreeNode):
 
     def actor(self, agent: Agent, env: Env) -> Actor:
         """The distribution of actions for one encoded observation."""
-        return functools.partial(adapted(self.policy_function(env), before=_normalizing), agent)
+        return functools.partial(of_agent(self.policy_function(env)), agent)
 
     def act(self, agent: Agent, env: Env, obs: Any, key: Array | None = None) -> Array:
         """The action to give the environment for one of its observations: the likeliest, or a sample."""
@@ -219,6 +219,11 @@ class Algorithm(struct.PyTreeNode):
             position=self.collector.start(env, start_key),
             memory=memory,
         )
+
+
+def of_agent(function: Any) -> Any:
+    """A policy or critic as a function of an `Agent`, and of an observation that is not yet normalised."""
+    return adapted(function, before=_normalizing)
 
 
 def _normalizing(agent: Agent, obs: Any) -> tuple[Any, Any]:

@@ -1,6 +1,5 @@
 """The exact side of a probe: each run's return, objective and gradient, from the environment's tables."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -10,20 +9,23 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from pg_jax._util.checks import InputError
 from pg_jax._xla.compiling import jit
-from pg_jax.algorithms.base import Agent
-from pg_jax.algorithms.normalizers import normalized_obs
+from pg_jax.algorithms.base import Agent, of_agent
 from pg_jax.algorithms.policy_gradient import PolicyGradient
 from pg_jax.critics import prediction
-from pg_jax.distributions import Categorical, Distribution
+from pg_jax.distributions import Categorical
 from pg_jax.envs import Env
 from pg_jax.exact.differentiable import Differentiable
+from pg_jax.exact.histories import AfterHistory, list_histories
 from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import StatePolicy
-from pg_jax.types import Objective, Policy, StepObjective
+from pg_jax.types import Objective, StepObjective
 
 # Numbers that the exact gradients of the runs of one call may hold at once.
 _EXACT_ENTRIES = 2**24
+# Steps of all histories together, for which one run's gradient holds the network's activations.
+_MOST_REPLAYED = 2**15
 
 
 class Measurement(NamedTuple):
@@ -54,19 +56,14 @@ def tables_of(mdp: TabularMDP) -> Differentiable:
     return objective.replace(horizon=min(mdp.horizon, longest + 1))
 
 
-@dataclasses.dataclass(frozen=True)
-class _AgentPolicy:
-    """A policy whose parameters are a whole `Agent`, so that new moments compile nothing."""
-
-    policy: Policy
-
-    def __call__(self, agent: Agent, obs: Any) -> Distribution:
-        return self.policy(agent.params, normalized_obs(agent.obs_moments, obs))
-
-
-def has_exact_results(algorithm: PolicyGradient) -> bool:
-    """Tables hold one policy and one value for each state, which a network with memory does not have."""
-    return not algorithm.has_memory
+def as_seen_by(algorithm: PolicyGradient, mdp: TabularMDP) -> TabularMDP:
+    """`mdp`, or where a network has memory, the table of its histories."""
+    if not algorithm.has_memory:
+        return mdp
+    listed = list_histories(mdp).mdp
+    if listed.num_states * listed.observation.length.max() > _MOST_REPLAYED:
+        raise InputError(f"{mdp!r} has too many histories to replay at every logging point.")
+    return listed
 
 
 @jit
@@ -74,7 +71,12 @@ def exact_results(
     algorithm: PolicyGradient, env: Env, tables: Differentiable, runs: Measurement
 ) -> tuple[Array, Array]:
     """For N runs: the return, the objective and the mean length [N, 3], and the gradient [N, P]."""
-    policy = _AgentPolicy(algorithm.policy_function(env))
+
+    def on_tables(function: Any) -> Any:
+        """Its parameters are a whole `Agent`, so that new moments compile nothing."""
+        return AfterHistory(of_agent(function)) if algorithm.has_memory else of_agent(function)
+
+    policy = on_tables(algorithm.policy_function(env))
     aimed = tables.replace(policy=policy)
     tables = aimed.replace(gamma=1.0, of_episodes=None)
     bootstraps = algorithm.time_limit == "bootstrap" and not env.traits.limit_is_end
@@ -82,10 +84,10 @@ def exact_results(
     def of_run(run: Measurement) -> tuple[Array, Array]:
         agent, tail = run.agent, tables.tail
         if bootstraps and (used := algorithm.critic_in_use(env, agent.params)) is not None:
-            critic = functools.partial(used.function, run.critic_params)
+            critic = functools.partial(on_tables(used.function), agent._replace(params=run.critic_params))
 
             def value(obs: Any) -> Array:
-                return prediction(critic(normalized_obs(agent.obs_moments, obs)), policy(agent, obs))["value"]
+                return prediction(critic(obs), policy(agent, obs))["value"]
 
             tail = tables.live * jnp.nan_to_num(run.spread * jax.vmap(value)(tables.observation))
         discounted = aimed.replace(
@@ -100,5 +102,5 @@ def exact_results(
         return totals, ravel_pytree(gradient(agent.params))[0]
 
     entries = max(map(np.size, jax.tree.leaves((tables.probability, aimed.of_episodes))))
-    at_once = _EXACT_ENTRIES // ((tables.horizon or 1) * entries)
+    at_once = 1 if algorithm.has_memory else _EXACT_ENTRIES // ((tables.horizon or 1) * entries)
     return jax.lax.map(of_run, runs, batch_size=max(1, min(at_once, len(runs.gamma))))

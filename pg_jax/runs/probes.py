@@ -34,7 +34,7 @@ from pg_jax.exact.tabulation.tabulate import tabulate
 from pg_jax.fingerprints import code_of, is_built_in
 from pg_jax.networks.memory import has_memory
 from pg_jax.objectives.reading import read_objective, require_batches_for
-from pg_jax.runs.exact_probes import Measurement, exact_results, has_exact_results, tables_of
+from pg_jax.runs.exact_probes import Measurement, as_seen_by, exact_results, tables_of
 from pg_jax.storage.identity import describe, digest
 from pg_jax.storage.parts import batch_of, estimator_code
 from pg_jax.surrogate import batch_gradient, fields_read
@@ -51,7 +51,7 @@ class Probe:
     - `probe_variance` [K]: the trace of the covariance of one batch's estimate.
     - `probe_snr` [K]: the squared norm of the estimate's mean, over that variance.
 
-    Where `tabulate` can table the environment, and no network has memory, there are also:
+    Where `tabulate` can table the environment, and a network with memory meets few histories, there are also:
 
     - `exact_return`: the expected undiscounted return.
     - `exact_objective`: the value of the objective, which by default is the discounted return.
@@ -197,8 +197,6 @@ class Probe:
         # The mean of n estimates has a variance of its own, which is no signal.
         signal = np.maximum(np.sum(mean**2, axis=2) - variance / count, 0)
         results = {"probe_variance": variance, "probe_snr": _ratio(signal, variance)}
-        if not has_exact_results(algorithm):
-            return results
         tables = [self._tables_for(*setup) for setup in setups]
         if all(table is None for table in tables):
             return results
@@ -261,11 +259,11 @@ class Probe:
         values = (np.asarray(x).tobytes() for x in jax.tree.leaves(env))
         objective = self._objective(algorithm)
         aim = (objective, float(algorithm.gamma)) if isinstance(objective, EpisodeObjective) else (None, 1.0)
-        identity = (current_key(), env.env, env.layout, limit, *aim, *values)
+        identity = (current_key(), env.env, env.layout, limit, algorithm.has_memory, *aim, *values)
         with self._tabulating:
             if identity not in self._tables:
                 try:
-                    mdp = tabulate(env).replace(horizon=limit)
+                    mdp = as_seen_by(algorithm, tabulate(env).replace(horizon=limit))
                     tables = tables_of(mdp)
                 except InputError:
                     tables = None

@@ -97,3 +97,14 @@ def test_a_chunks_runs_are_probed_together_as_each_would_be_alone():
     alone = pg.train(algorithm.with_settings({"gamma": 0.9}), MDP, steps=512, seed=1, probes=probe).curves
     for name in ("probe_variance", "probe_error", "probe_cosine", "exact_objective", "exact_gradient_norm"):
         np.testing.assert_allclose(results[name].sel(gamma=0.9, seed=1), alone[name], rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_probe_of_a_policy_with_memory_has_its_exact_return_and_gradient():
+    mdp = MDP.replace(horizon=3)
+    algorithm = pg.reinforce("reward_to_go", recurrent="gru", hidden=(3,), gamma=0.7, learning_rate=0.1)
+    run = pg.train(algorithm, mdp, steps=100, log_points=1, probes=pg.Probe("reward_to_go", episodes=16))
+    network, end = algorithm.policy_network(run.env), run.curves.isel(step=-1)
+    gradient = jax.tree.leaves(pg.exact.gradient(mdp, network, run.params, gamma=0.7))
+    assert end.exact_return == pytest.approx(pg.exact.objective(mdp, network, run.params, gamma=1))
+    assert end.exact_gradient_norm**2 == pytest.approx(sum(np.sum(leaf**2) for leaf in gradient))
