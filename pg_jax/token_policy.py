@@ -26,11 +26,13 @@ class TokenPolicy(nn.Module):
                 f"TokenPolicy needs one-hot tokens [positions, vocabulary], not {jnp.shape(obs)}."
             )
         positions, vocabulary = obs.shape
-        is_token = jnp.sum(obs, axis=1, keepdims=True)
-        places = self.param("positions", nn.initializers.uniform(2.0), (positions, self.width), "float32")
-        tokens = is_token * jnp.tanh(Linear(self.width)(obs) + places - 1)
-        summary = jnp.sum(tokens, axis=0) / positions**0.5
+        normal = nn.initializers.normal(1.0)
+        # A product, where a sum would give all prompts much in common. The policy would then settle on one
+        # answer for all, and stop exploring, before it could tell them apart.
+        tokens = obs @ self.param("tokens", normal, (vocabulary, self.width), "float32")
+        tokens *= self.param("positions", normal, (positions, self.width), "float32")
+        summary = jnp.sum(tokens, axis=0) / positions
         queries = Linear(self.heads * self.width)(summary).reshape(self.heads, self.width)
         scores = jnp.sum(queries[:, None] * tokens, axis=-1) / self.width**0.5
-        read = jnp.sum(nn.softmax(scores)[:, :, None] * tokens, axis=1)
+        read = jnp.sum(nn.softmax(scores)[:, :, None] * tokens, axis=1) / self.heads
         return Categorical(MLP(vocabulary + 1, (2 * self.width,), "relu", scale=0.01)((summary, read)))

@@ -32,6 +32,8 @@ def test_the_python_blocks_run(page, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_notebooks_run_and_draw(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
+    if any("import torch" in cell.source for cell in notebook.cells):
+        pytest.importorskip("torch")
     # Over local sockets, so that the kernel opens no port.
     client = NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}})
     client.km = client.create_kernel_manager()
@@ -54,7 +56,7 @@ def test_links_lead_somewhere(page):
 
 def public_names():
     yield from ((name, getattr(pg, name)) for name in pg.__all__)
-    for module in (pg.exact, pg.estimators):
+    for module in (pg.exact, pg.estimators, pg.objectives):
         yield from ((name, getattr(module, name)) for name in module.__all__)
 
 
@@ -92,7 +94,7 @@ WITHOUT_ARRAYS = {
 
 
 def test_every_docstring_of_something_with_arrays_gives_their_shapes():
-    names = [*public_names(), *functions_of(pg.stats, pg.plots)]
+    names = [*public_names(), *functions_of(pg.stats, pg.plots, pg.layouts)]
     has_arrays = [(name, value) for name, value in names if callable(value) and name not in WITHOUT_ARRAYS]
     shape = re.compile(r"\[[^]]+\]|pytrees?\s+like|scalar")
     assert [name for name, value in has_arrays if not shape.search(value.__doc__)] == []

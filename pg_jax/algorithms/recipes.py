@@ -54,7 +54,7 @@ def grpo(estimator: Any = _GROUP_RELATIVE, **settings: Any) -> PolicyGradient:
         critic=Critic(),
         update=Clipped(epochs=2, minibatches=1, clip=0.2),
         activation="relu",
-        learning_rate=1e-3,
+        learning_rate=4e-4,
         max_grad_norm=1.0,
     )
     return recipe.with_settings({"estimator": estimator, **settings})

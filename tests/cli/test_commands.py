@@ -230,3 +230,37 @@ def test_grids_split_only_outside_brackets():
     assert grid["hidden"] == ["(8,8)", "16"]
     assert [reading.seeds(text) for text in ("1e2", "7,", "0-2")] == [100, [7], [0, 1, 2]]
     assert [reading.seeds(text) for text in ("100,200", "1,100,")] == [[100, 200], [1, 100]]
+
+
+def test_groups_and_objectives(pg_jax):
+    Path("aims.py").write_text(
+        "import pg_jax as pg\n"
+        "task = pg.TokenTask([(0,), (1,)], vocabulary=2, max_length=1)\n"
+        "def twice(episodes):\n    return 2 * episodes.probability @ episodes.returns\n"
+    )
+    asked = "--env aims.py:task --group-size 4 --critic zero --json --objective"
+    status, out, _ = pg_jax(
+        f"verify with_kl(leave_one_out(outcome=true),beta=0.5) {asked} KL_regularized(5e-1)"
+    )
+    assert (status, json.loads(out)["objective"], json.loads(out)["group_size"]) == (
+        0,
+        "kl_regularized(0.5)",
+        4,
+    )
+    status, out, _ = pg_jax(f"verify with_kl(leave_one_out,k3_in_loss) {asked} kl_regularized(0.1)")
+    assert status == 1 and "the other way round" in json.loads(out)["optimizes"]
+    status, out, _ = pg_jax(f"verify per_group(leave_one_out) {asked} aims.py:twice")
+    assert status == 1 and json.loads(out)["scale"] == pytest.approx(0.5)
+    status, _, err = pg_jax("verify leave_one_out --env TokenTask --group-size 2 --objective best_of(3)")
+    assert status == 2 and "above the group size" in err
+
+
+@pytest.mark.slow
+def test_a_saved_policy_as_the_reference_and_a_comparison_in_groups(pg_jax):
+    assert pg_jax("train grpo tokentask --steps 300 --out first --set hidden=none")[0] == 0
+    again = "train grpo TokenTask --steps 300 --estimator k1_in_reward --set hidden=none reference=first"
+    assert pg_jax(again)[0] == 0 == pg_jax(again)[0]
+    status, out, _ = pg_jax(
+        "compare best_of_k --env TokenTask --group-size 4 --objective best_of(2) --seeds 2 --steps 300"
+    )
+    assert status == 0 and "in groups of 4" in out and "for best_of(2)" in out

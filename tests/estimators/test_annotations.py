@@ -13,7 +13,7 @@ from pg_jax.batch import Weights
 from pg_jax.estimators import CATALOGUE
 
 TABLE = np.zeros((5, 3), np.float32)
-WEIGHTED = [f for f in CATALOGUE.values() if not hasattr(f, "returns_gradient")]
+WEIGHTED = [f for f in CATALOGUE.values() if not vars(f).keys() & {"returns_gradient", "is_loss"}]
 
 
 @pytest.fixture(scope="module")

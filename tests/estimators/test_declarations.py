@@ -1,6 +1,7 @@
 """Each built-in's declaration, confirmed by `verify` both ways."""
 
 import functools
+import re
 import runpy
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pg_jax as pg
 from pg_jax._util.precision import float64
 from pg_jax._util.trees import flatten
 from pg_jax.estimators import CATALOGUE, dice_objective
+from pg_jax.estimators.application import needs_whole_episodes
 
 pytestmark = pytest.mark.slow
 
@@ -22,8 +24,23 @@ ROOT = Path(__file__).parents[2]
 def all_cases(name):
     # Sampling keys is slow, and one critic that completes returns is enough to show them sound.
     keywords = {"critic": "wrong"} if CATALOGUE[name].declaration.randomized else {}
-    report = pg.verify(name, off_policy=True, **keywords)
+    declared, settings = CATALOGUE[name].declaration, pg.configure(CATALOGUE[name]).settings
+    if declared.objective:
+        keywords["objective"] = re.sub(
+            r"(?<=\()\w+", lambda found: str(settings[found[0]]), declared.objective
+        )
+    if declared.shared_start:
+        keywords["group_size"] = declared.min_batch
+    report = pg.verify(name, off_policy=True, behind=(), **keywords)
     return report, report.cases + report.other_cases
+
+
+def kinds_of(name):
+    if CATALOGUE[name].declaration.shared_start:
+        return {"groups"}
+    return {"whole episodes"} | (
+        set() if needs_whole_episodes(pg.configure(CATALOGUE[name])) else {"segments"}
+    )
 
 
 def broken_conditions(declared, case):
@@ -47,7 +64,7 @@ def test_unbiased_under_its_conditions(name):
     declared = conditions_declared(CATALOGUE[name])
     report, cases = all_cases(name)
     met = [case for case in cases if not broken_conditions(declared, case)]
-    assert {case.kind for case in met} == (set() if declared.never else {"whole episodes", "segments"})
+    assert {case.kind for case in met} == (set() if declared.never else kinds_of(name))
     assert min(case.batch_size for case in cases) == declared.min_batch
     assert {case.method for case in cases} == {"sampling" if declared.randomized else "enumeration"}
     for case in met:
@@ -64,9 +81,7 @@ def test_biased_where_any_one_condition_is_broken(name):
     for condition in set().union(*(broken_conditions(declared, case) for case in cases)):
         besides = {"never"} if declared.never else set()
         alone = [case for case in cases if broken_conditions(declared, case) == {condition} | besides]
-        assert {case.kind for case in alone if case.verdict == "biased"} == {"whole episodes", "segments"}, (
-            condition
-        )
+        assert {case.kind for case in alone if case.verdict == "biased"} == kinds_of(name), condition
 
 
 @pytest.mark.parametrize("name", [name for name, each in CATALOGUE.items() if each.declaration.unless])
@@ -76,6 +91,28 @@ def test_the_setting_that_waives_the_exact_critic(name):
         assert pg.verify(pg.configure(CATALOGUE[name], **{setting: value / 2})).conditions == (
             "the critic is exact",
         )
+
+
+def test_best_of_k_is_biased_where_the_episodes_do_not_share_a_start():
+    mdp = pg.exact.random_mdp(num_states=2, num_actions=2, horizon=1)
+    assert pg.verify("best_of_k", mdp, objective="best_of(2)", group_size=3)
+    assert pg.verify("best_of_k", mdp, objective="best_of(2)", batch_size=3).verdict == "biased"
+
+
+def test_the_forms_on_outcomes():
+    mdp = pg.exact.random_mdp(num_states=3, num_actions=2, num_outcomes=2, num_terminal=1, horizon=2)
+    for name, scale in {
+        "leave_one_out": 1,
+        "token_ratio": 1,
+        "truncated_ratio": 1,
+        "batch_mean": 2 / 3,
+    }.items():
+        report = pg.verify(
+            pg.configure(CATALOGUE[name], outcome=True), mdp, group_size=3, critic="zero", behind=()
+        )
+        np.testing.assert_allclose(report.mean, scale * report.gradient, atol=1e-14)
+    assert not pg.verify(pg.configure(CATALOGUE["sequence_ratio"], per_step=True), mdp, up_to_scale=True)
+    assert not pg.verify(pg.configure(CATALOGUE["sequence_ratio"], clip=0.2), mdp, off_policy=True)
 
 
 def test_needs_q_is_declared_by_those_that_read_q():

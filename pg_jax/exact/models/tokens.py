@@ -13,7 +13,7 @@ from pg_jax.exact.models.mdp import TabularMDP
 
 Tokens = tuple[int, ...]
 
-_PROMPTS = (0,), (2,), (0, 1), (1, 2), (2, 1, 0), (1, 0, 0)
+_PROMPTS = (0,), (0, 1), (1, 2), (2, 1), (2, 0), (1, 1)
 _MOST_STATES, _LONGEST = 200_000, 256
 
 
@@ -43,7 +43,7 @@ class TokenTask(TabularMDP):
         *,
         reward: Callable[[Tokens, Tokens], float] | None = None,
         vocabulary: int = 3,
-        max_length: int = 4,
+        max_length: int = 3,
         weights: Any = None,
     ) -> None:
         self.end_token = size = checks.count("vocabulary", vocabulary)
@@ -97,7 +97,12 @@ def _payment(
     if reward is not None:
         if answers is not None or not callable(reward):
             raise InputError("Give TokenTask either answers or a function reward(prompt, answer).")
-        return lambda index, answer: checks.number("An answer's reward", 1 * reward(prompts[index], answer))
+
+        def paid(index: int, answer: Tokens) -> float:
+            given = reward(prompts[index], answer)
+            return float(given) if isinstance(given, bool) else checks.number("An answer's reward", given)
+
+        return paid
     wanted = [prompt[::-1] for prompt in prompts] if answers is None else _read("answers", answers, size)
     if len(wanted) != len(prompts):
         raise InputError(f"There are {len(prompts)} prompts, but {len(wanted)} answers.")
