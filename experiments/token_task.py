@@ -19,9 +19,7 @@ results = pg.sweep(
 )
 for name in grid["policy"]:
     share = results.exact_return.sel(policy=name).isel(step=-1).values / best
-    print(
-        f"{name}: median {np.median(share):.3f} of the best return; {np.sum(share >= 0.95)} of {SEEDS} reach 0.95"
-    )
+    print(f"{name}: median {np.median(share):.3f} of the best; {np.sum(share >= 0.95)} runs reach 0.95")
 
 # One prompt, whose wanted answer is "1" seven times in ten, and otherwise "2".
 ambiguous = pg.TokenTask([(0,), (0,)], [(1,), (2,)], weights=[7, 3], max_length=2)

@@ -12,6 +12,7 @@ import numpy as np
 from pg_jax.exact.policies import Parameters
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.methods.evidence import Evidence
+from pg_jax.verification.problems.tabular import TableWorld
 from pg_jax.verification.problems.world import World
 
 
@@ -83,6 +84,18 @@ class Case:
     def num_steps(self) -> int | None:
         """The rows of a segment, or where whole episodes are cut."""
         return self.world.collector.num_steps
+
+    @property
+    def warmup(self) -> int:
+        """The steps that the environments have taken before a segment."""
+        return self.world.warmup
+
+    @property
+    def critic_tables(self) -> dict[str, np.ndarray] | None:
+        """The critic's "value" [H + 1 or 1, S] and other outputs; None where `mdp` is not a table."""
+        if not isinstance(self.world, TableWorld):
+            return None
+        return jax.tree.map(np.copy, self.world.outputs(self.critic, self.time_limit))
 
     @property
     def behaviour(self) -> Any:
