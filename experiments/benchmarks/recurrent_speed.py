@@ -41,7 +41,7 @@ class Workload(NamedTuple):
         return self.updates * self.num_envs * self.num_steps
 
 
-# A has the defaults of `pg.ppo`, and B the shapes of PureJaxRL's. C was not used for tuning.
+# A has the defaults of `pg.ppo`, B has few wide columns, and C has many, which suits the plain loop.
 WORKLOADS = {
     "A": Workload("CartPole-v1", 8, 64, False, 16, 64, 4, 8),
     "B": Workload("CartPole-v1", 8, 128, True, 4, 128, 4, 6),

@@ -17,7 +17,7 @@ from pg_jax._util.trees import put, take
 from pg_jax._xla.compiling import for_any_caller
 from pg_jax.algorithms import critic_slot
 from pg_jax.algorithms.actor_critic import ActorCritic, CriticInUse
-from pg_jax.algorithms.base import Agent, Metrics, State, advanced
+from pg_jax.algorithms.base import Agent, Metrics, State, advanced, of_agent
 from pg_jax.algorithms.coordinates import Coordinates, first_learner, parameters_only
 from pg_jax.algorithms.diagnostics import critic_metrics, policy_metrics
 from pg_jax.algorithms.needs import REFERENCE_FIELDS, fields_needed
@@ -32,7 +32,7 @@ from pg_jax.collect.rollout import Position, Trajectory
 from pg_jax.envs import Env
 from pg_jax.estimators import as_estimator
 from pg_jax.estimators.application import require_fit, require_traceable
-from pg_jax.networks.memory import Carry, has_memory, initial_carries
+from pg_jax.networks.memory import Carry, adapted, has_memory, initial_carries
 from pg_jax.objectives.reading import read_objective, require_batches_for
 from pg_jax.objectives.regularized import penalized
 from pg_jax.surrogate import Credit, batch_gradient, credit_of, is_loss, returns_gradient
@@ -156,6 +156,8 @@ class PolicyGradient(ActorCritic):
         rollout_key, batch_key = jax.random.split(key)
         (params, moments), memory = state.agent, state.memory
         act = self.actor(Agent(take(*memory.past) if memory.past else params, moments), env)
+        if critic and critic.is_shared and not self.lag:
+            act = functools.partial(of_agent(self.policy_and_value(env)), state.agent)
         position, raw = self.collector.draw(act, env, state.position, rollout_key)
         others = state.position and state.position.other_carries
         before, after = jax.tree.map(lambda x: x[None], others or {}), {}
@@ -284,9 +286,11 @@ class PolicyGradient(ActorCritic):
     ) -> Problem:
         batch, point, pack = collected.batch, trained["policy"].point, not self.collector.resets
         policy = trained["policy"].of_point(self.policy_function(env))
-        networks = {"policy": trained["policy"].of_point(self.policy_and_value(env))}
+        networks = {"policy": adapted(policy, after=lambda distribution, _: (distribution, None))}
         optimizers = {"policy": self._optimizer(progress)}
-        if critic is not None and not critic.is_shared:
+        if critic is not None and critic.is_shared:
+            networks["policy"] = trained["policy"].of_point(self.policy_and_value(env))
+        elif critic is not None:
             networks["critic"] = trained["critic"].of_point(critic.function)
             optimizers["critic"] = self._critic_optimizer(progress)
         gives_gradient = returns_gradient(self.estimator)

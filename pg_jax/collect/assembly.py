@@ -111,7 +111,7 @@ def batch_and_carry(
     if critic is None:
         zero = jnp.zeros_like(steps.reward)
         return assemble(steps, distribution, {"value": zero}, zero, **settings), None
-    critic_carries, outputs = at_steps(critic, steps, critic_carry, pack)
+    critic_carries, outputs = steps.valued or at_steps(critic, steps, critic_carry, pack)
     predicted = over_steps(lambda step: prediction(*step), (outputs, distribution))
 
     def value_after(inputs: tuple[Any, tuple[Carry, Carry]]) -> Array:

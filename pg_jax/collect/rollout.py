@@ -1,7 +1,8 @@
 """Acting in B copies of an environment: whole episodes, or segments that run on through resets.
 
 Only the policy and the dynamics are inside the loop. Noise, keys and small start states are drawn before
-it, and critics and log-probabilities are computed after it, each in one batched call.
+it, and critics and log-probabilities are computed after it, each in one batched call. A critic
+that is a head on the acting policy is kept as it goes by.
 """
 
 from collections.abc import Callable
@@ -54,6 +55,9 @@ class Steps(NamedTuple):
     valid: Any
     time: Any
     episode_return: Any  # the undiscounted return so far, this row's reward included
+    valued: Any = (
+        None  # of an actor that gives (distribution, value): its carry after this row, and the value
+    )
 
 
 class Trajectory(struct.PyTreeNode):
@@ -164,9 +168,10 @@ def episodes(
     stride = min(_STRIDE, limit)
 
     # Padding shows the first observation and its likeliest action, at which any policy is finite.
-    _, first = _acted(act, position)
+    _, first, valued = _acted(act, position)
     no, zero = jnp.zeros(num_envs, bool), position.episode_return
-    padding = _repeat(Steps(position.obs, first.mode(), first, zero, no, no, no, position.time, zero), stride)
+    blank = Steps(position.obs, first.mode(), first, zero, no, no, no, position.time, zero, valued)
+    padding = _repeat(blank, stride)
 
     def record(stored: Steps, steps: Steps, index: Array) -> Steps:
         return put(stored, where(steps.valid, steps, padding), index)
@@ -224,18 +229,22 @@ def _step(
     act: Actor, env: Env, position: Position, draws: tuple[Array, Array]
 ) -> tuple[Steps, Outcome, Position]:
     noise, keys = draws
-    carry, distribution = _acted(act, position)
+    carry, distribution, valued = _acted(act, position)
     action = distribution.from_noise(noise)
     outcome = jax.vmap(env.step)(keys, position.state, distribution.for_env(action))
     outcome = jax.tree.map(lambda x: checkpoint_name(x, OUTCOME), outcome)
     ends = outcome.terminated, outcome.truncated
     valid, so_far = jnp.ones_like(outcome.terminated), position.episode_return + outcome.reward
-    row = Steps(position.obs, action, distribution, outcome.reward, *ends, valid, position.time, so_far)
+    row = Steps(
+        position.obs, action, distribution, outcome.reward, *ends, valid, position.time, so_far, valued
+    )
     return row, outcome, Position(outcome.obs, outcome.state, row.time + 1, so_far, carry)
 
 
-def _acted(act: Actor, position: Position) -> tuple[Carry, Distribution]:
-    return jax.vmap(lambda carry, obs: step(act, carry, obs))(position.carry, position.obs)
+def _acted(act: Actor, position: Position) -> tuple[Carry, Distribution, Any]:
+    """The next carries, the distributions, and `Steps.valued`."""
+    carry, output = jax.vmap(lambda carry, obs: step(act, carry, obs))(position.carry, position.obs)
+    return (carry, output[0], (carry, output[1])) if isinstance(output, tuple) else (carry, output, None)
 
 
 def _draw(act: Actor, env: Env, position: Position, key: Array, num_steps: int) -> tuple[Array, Array]:

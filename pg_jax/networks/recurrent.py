@@ -35,7 +35,7 @@ _KEEP = 1.0
 def _gru(carry: Carry, from_input: Array, from_output: Array) -> Carry:
     """Cho et al. (2014), with the reset gate after the product, as in cuDNN and flax."""
     x, h = jnp.split(from_input, 3, axis=-1), jnp.split(from_output, 3, axis=-1)
-    reset, keep = nn.sigmoid(x[0] + h[0]), nn.sigmoid(x[1] + h[1] + _KEEP)
+    reset, keep = _sigmoid(x[0] + h[0]), _sigmoid(x[1] + h[1] + _KEEP)
     new = jnp.tanh(x[2] + reset * h[2])
     return (new + keep * (carry[0] - new),)
 
@@ -43,8 +43,13 @@ def _gru(carry: Carry, from_input: Array, from_output: Array) -> Carry:
 def _lstm(carry: Carry, from_input: Array, from_output: Array) -> Carry:
     """Hochreiter and Schmidhuber (1997), with a forget gate."""
     write, keep, new, show = jnp.split(from_input + from_output, 4, axis=-1)
-    cell = nn.sigmoid(keep + _KEEP) * carry[0] + nn.sigmoid(write) * jnp.tanh(new)
-    return cell, nn.sigmoid(show) * jnp.tanh(cell)
+    cell = _sigmoid(keep + _KEEP) * carry[0] + _sigmoid(write) * jnp.tanh(new)
+    return cell, _sigmoid(show) * jnp.tanh(cell)
+
+
+def _sigmoid(x: Array) -> Array:
+    """On a CPU this is faster than a division by an exponential."""
+    return 0.5 * jnp.tanh(0.5 * x) + 0.5
 
 
 CELLS = {"gru": Cell(3, 1, _gru), "lstm": Cell(4, 2, _lstm)}

@@ -148,18 +148,21 @@ def splits(parts):
 
 
 PPO = {"epochs": 1, "minibatches": 2}
+SHARED = {"policy": BOTH, "value": "auto", "value_coefficient": 0.3}
 
 
 @pytest.mark.parametrize(
     ("recipe", "settings"),
     [
         (pg.ppo, PPO | {"clip": np.inf}),
-        (pg.ppo, PPO | {"clip": np.inf, "policy": BOTH, "value": "auto", "value_coefficient": 0.3}),
+        (pg.ppo, PPO | {"clip": np.inf} | SHARED),
         (pg.ppo, PPO | {"as_loss": True}),
         (pg.impala, {"lag": 1}),
+        pytest.param(pg.impala, {"lag": 1} | SHARED, marks=pytest.mark.slow),
+        pytest.param(pg.grpo, PPO | {"clip": np.inf, "group_size": 1} | SHARED, marks=pytest.mark.slow),
         (pg.grpo, PPO | {"clip": np.inf, "group_size": 1}),
     ],
-    ids=["ppo", "shared", "loss", "lag", "episodes"],
+    ids=["ppo", "shared", "loss", "lag", "shared-lag", "shared-episodes", "episodes"],
 )
 def test_updates_replay_whole_columns_from_the_carry_that_acted(recipe, settings):
     policies, critics, batches, _ = trained(recipe, **settings)
@@ -167,6 +170,7 @@ def test_updates_replay_whole_columns_from_the_carry_that_acted(recipe, settings
     acting = valuing = [FIRST] * COLUMNS
     for update, batch in enumerate(batches):
         acted = follow(policies[max(update - settings.get("lag", 0), 0)], acting, batch)
+        valuing = acting if is_shared else valuing
         valued = follow(critics[update], valuing, batch)
         assert_batch(batch, acted, follow(policies[update], acting, batch), valued)
 
