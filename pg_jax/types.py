@@ -46,12 +46,10 @@ class FiniteMDP(Protocol):
     initial: np.ndarray  # [S]
     terminal: np.ndarray  # [S]
     horizon: int | None
+    original_state: np.ndarray | None  # [S], where each state is a history of another MDP's
 
     def weighted(self, weights: np.ndarray) -> Any:
         """The sparse matrix [S * A, S] that adds up `weights` [S, A, K] by next state."""
-
-    def observe_states(self, indices: Any) -> Observation:
-        """The observations of these states."""
 
 
 # An objective's value from the log-probabilities [S, A] of the policy and of the reference. It is a pytree.

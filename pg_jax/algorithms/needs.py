@@ -27,10 +27,16 @@ def fields_needed(
     env: Env,
     collector: Collector,
     critic: CriticFunction | None = None,
+    target: Configured | None = None,
 ) -> frozenset[str]:
-    """The fields that the estimate depends on. With no `critic`, the batch has a built-in one's outputs."""
+    """The fields that the estimate, and the critic's `target`, depend on.
+
+    With no `critic`, the batch has a built-in one's outputs.
+    """
     batch = jax.eval_shape(lambda: _blank_batch(functools.partial(policy, params), env, collector, critic))
-    return fields_read(lambda batch: batch_gradient(estimator, batch, policy, params), batch)
+    return fields_read(
+        lambda batch: (batch_gradient(estimator, batch, policy, params), target and target(batch)), batch
+    )
 
 
 def _blank_batch(act: Actor, env: Env, collector: Collector, critic: CriticFunction | None) -> Batch:

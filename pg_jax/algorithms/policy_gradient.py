@@ -23,7 +23,7 @@ from pg_jax.algorithms.diagnostics import critic_metrics, policy_metrics
 from pg_jax.algorithms.needs import REFERENCE_FIELDS, fields_needed
 from pg_jax.algorithms.normalizers import ReturnScale, no_moments, normalized_obs, scaled_rewards
 from pg_jax.algorithms.optimizers import Learner, Optimizer, built
-from pg_jax.algorithms.reference import read_reference, reference_for
+from pg_jax.algorithms.reference import Reference, read_reference, reference_for
 from pg_jax.algorithms.updates import History, Problem, Samples, Update
 from pg_jax.batch import Batch, take_columns
 from pg_jax.collect.assembly import at_steps, batch_and_carry, with_policy, with_reference
@@ -32,6 +32,7 @@ from pg_jax.collect.rollout import Position, Trajectory
 from pg_jax.envs import Env
 from pg_jax.estimators import as_estimator
 from pg_jax.estimators.application import require_fit, require_traceable
+from pg_jax.fingerprints import is_built_in
 from pg_jax.networks.memory import Carry, adapted, has_memory, initial_carries
 from pg_jax.objectives.reading import read_objective, require_batches_for
 from pg_jax.objectives.regularized import penalized
@@ -81,7 +82,7 @@ class PolicyGradient(ActorCritic):
     normalize_rewards: bool = switch(False)
     group_size: int | None = setting(None, checks.optional_count)
     objective: Objective | None = setting(None, lambda _, value: read_objective(value), static=False)
-    reference: Agent | None = setting(None, read_reference, static=False)
+    reference: Reference | None = setting(None, read_reference, static=False)
 
     estimator: Any = setting(None, lambda _, value: as_estimator(value), static=False)
     discount_steps: bool = switch(False)
@@ -114,7 +115,9 @@ class PolicyGradient(ActorCritic):
         state = self._first_state(key, env, *policy, memory)
         if self._uses_reference(env, policy.params, critic and critic.at(state)):
             state = state.replace(
-                memory=memory._replace(reference=reference_for(state.agent, self.reference))
+                memory=memory._replace(
+                    reference=reference_for(state.agent, self.policy_network(env), self.reference)
+                )
             )
         return state.replace(position=state.position and self._with_carries(state, env, critic))
 
@@ -183,6 +186,9 @@ class PolicyGradient(ActorCritic):
             reference = self.actor(memory.reference, env)
             after["reference"], anchor = at_steps(reference, raw.steps, before.get("reference"), raw.pack)
             batch = with_reference(batch, anchor)
+        else:
+            # Nothing depends on it, but a loss may still name it in a term whose gradient does not.
+            batch = with_reference(batch, batch.distribution)
         if position is not None and others:
             last = {name: jax.tree.map(lambda x: x[-1], after[name]) for name in others}
             position = position._replace(other_carries=last)
@@ -209,13 +215,7 @@ class PolicyGradient(ActorCritic):
         # A preset's scaling would change what a penalty weighs against the rewards.
         is_penalized = isinstance(read_objective(given.get("objective")), StepObjective)
         base = self.replace(normalize_rewards=False) if is_penalized else self
-        changed = super(PolicyGradient, base).with_settings(changes)
-        if "clip" in given and is_loss(changed.estimator):
-            raise InputError(
-                f"clip has no effect on {changed.estimator.name}: a loss does its own clipping. Give the "
-                "loss a keyword, and set that as estimator.clip."
-            )
-        return changed
+        return super(PolicyGradient, base).with_settings(changes)
 
     def _with_setting(self, name: str, value: Any) -> Self:
         part, _, inner = name.partition(".")
@@ -331,7 +331,10 @@ class PolicyGradient(ActorCritic):
     def _uses_reference(self, env: Env, params: Params, critic: CriticFunction | None) -> bool:
         if self.objective is not None or self.reference is not None:
             return True
-        read = fields_needed(self.estimator, self.policy_function(env), params, env, self.collector, critic)
+        target = None if critic is None or is_built_in(self.critic.target) else self.critic.target
+        read = fields_needed(
+            self.estimator, self.policy_function(env), params, env, self.collector, critic, target
+        )
         return bool(read & REFERENCE_FIELDS)
 
     def _critic_optimizer(self, progress: Array | float = 0.0) -> Optimizer:

@@ -121,6 +121,7 @@ def list_histories(mdp: TabularMDP) -> Histories:
         observation=History(tuple(leaf[path] for leaf in leaves), length, structure),
         horizon=mdp.horizon and min(mdp.horizon, max(longest + 1, _SHORT_LIMIT)),
     )
+    listed.original_state = state
     return Histories(mdp, listed, state)
 
 

@@ -68,8 +68,11 @@ class OfEpisodes(struct.PyTreeNode):
         listing = collector.listing(mdp, allowed, start, rows)
         steps = listing.trajectory(np.arange(len(listing.probability))).steps
         returns = gamma ** np.arange(rows) @ steps.reward
-        parts = steps.obs[0], steps.obs, steps.action, steps.reward, steps.valid
-        return _Listed(self, widen(ListedEpisodes(listing.probability, returns, *parts, None, None, gamma)))
+        state = steps.obs if mdp.original_state is None else mdp.original_state[steps.obs]
+        parts = state[0], state, steps.action, steps.reward, steps.valid
+        return _Listed(
+            self, widen(ListedEpisodes(listing.probability, returns, *parts, None, None, gamma)), steps.obs
+        )
 
 
 def of_episodes(function: Callable[[ListedEpisodes], Array]) -> OfEpisodes:
@@ -94,27 +97,29 @@ class _WithSettings:
 class _Listed(struct.PyTreeNode):
     objective: OfEpisodes
     episodes: ListedEpisodes
+    rows: Any  # [T, E], of the policy's table
 
     def __call__(self, log_probs: Array, reference_log_probs: Array | None) -> Array:
         episodes = self.episodes
 
         def taken(table: Array) -> Array:
-            return jnp.where(episodes.valid, table[episodes.state, episodes.action], 0)
+            return jnp.where(episodes.valid, table[self.rows, episodes.action], 0)
 
         probability = episodes.probability * jnp.exp(jnp.sum(taken(log_probs), axis=0))
 
         def where_possible(table: Array) -> Array:
             return jnp.where(probability > 0, taken(table), 0)
 
-        value = configure(self.objective.function)(
-            episodes.replace(
-                probability=probability,
-                log_prob=where_possible(log_probs),
-                reference_log_prob=None
-                if reference_log_probs is None
-                else where_possible(reference_log_probs),
-            )
+        reference = None if reference_log_probs is None else where_possible(reference_log_probs)
+        seen = episodes.replace(
+            probability=probability, log_prob=where_possible(log_probs), reference_log_prob=reference
         )
+        try:
+            value = configure(self.objective.function)(seen)
+        except (TypeError, AttributeError) as error:
+            if reference is None and "NoneType" in str(error):
+                error.add_note("episodes.reference_log_prob is None unless reference= is given.")
+            raise
         if not isinstance(value, Array) or value.size != 1:
             found = f"shape {value.shape}" if isinstance(value, Array) else f"a {type(value).__name__}"
             raise InputError(f"The objective {self.objective.name} must return one number, not {found}.")

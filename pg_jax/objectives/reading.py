@@ -36,6 +36,12 @@ def read_objective(given: Any) -> Objective | None:
     return of_episodes(given)
 
 
+def usual_group(objective: Objective | None) -> int | None:
+    """The size of group to check `objective` in, where the caller gives no sizes."""
+    least = objective.least_group if isinstance(objective, EpisodeObjective) else 1
+    return 2 * least if least > 1 else None
+
+
 def require_batches_for(objective: Objective | None, collector: Collector, time_limit: str) -> None:
     """Refuses batches that cannot serve `objective`. A `num_envs` of 0 is left open."""
     if not isinstance(objective, EpisodeObjective):

@@ -139,7 +139,7 @@ class Probe:
     def with_reference(self, algorithm: PolicyGradient, env: Env, state: State, run_key: Array) -> State:
         """`state` with the probe's reference policy. A run that keeps none has it made again from its key."""
         given = algorithm.reference if self.reference is None else self.reference
-        reference = reference_for(algorithm.first_agent(run_key, env), given)
+        reference = reference_for(algorithm.first_agent(run_key, env), algorithm.policy_network(env), given)
         return state.replace(memory=state.memory._replace(reference=reference))
 
     def measure(self, algorithm: PolicyGradient, env: Env, state: State, key: Array) -> Measurement:
@@ -202,7 +202,7 @@ class Probe:
             return results
 
         totals, gradient = np.full((len(mean), 3), np.nan), np.full_like(mean[:, 0], np.nan)
-        code = current_key() + self._objective_code(algorithm, env)
+        code = current_key() + self.objective_code(algorithm, env)
         for table in {id(each): each for each in tables if each is not None}.values():
             runs = np.flatnonzero(np.array([each is table for each in tables])[setup_of])
             of_runs = jax.tree.map(lambda x, runs=runs: x[runs], found._replace(mean=None, variance=None))
@@ -245,7 +245,7 @@ class Probe:
     def _objective(self, algorithm: PolicyGradient) -> Objective | None:
         return self.objective if self._has_objective else algorithm.objective
 
-    def _objective_code(self, algorithm: PolicyGradient, env: Env) -> str:
+    def objective_code(self, algorithm: PolicyGradient, env: Env) -> str:
         """The fingerprint of an objective of the user's."""
         tables = None if is_built_in(self._objective(algorithm)) else self._tables_for(algorithm, env)
         if tables is None or tables.of_episodes is None:

@@ -14,7 +14,7 @@ from pg_jax.collect.assembly import TIME_LIMITS
 from pg_jax.collect.collectors import Episodes, collector_for
 from pg_jax.estimators import labelled, reward_to_go
 from pg_jax.estimators.application import require_fit
-from pg_jax.objectives.reading import read_objective, require_batches_for
+from pg_jax.objectives.reading import read_objective, require_batches_for, usual_group
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.methods.choice import measure
 from pg_jax.verification.methods.compiled import CompiledEstimator
@@ -70,6 +70,8 @@ def compare(
     """
     by_label = labelled(estimators)
     group_size, wanted = checks.optional_count("group_size", group_size), read_objective(objective)
+    if batch_size is None and num_steps is None:
+        group_size = group_size or usual_group(wanted)
     batch_size = checks.optional_count("batch_size", batch_size) or group_size or 8
     time_limit = checks.choice("time_limit", time_limit, TIME_LIMITS)
     options = Options.read(None, 0.05, method, episodes, seed)
@@ -85,7 +87,7 @@ def compare(
     for estimator in by_label.values():
         require_fit(estimator, collector)
     subject = read_subject("Catch-bsuite" if env is None else env, policy, params).with_reference(reference)
-    kls = read_behind(behind, list(by_label.values()), subject.has_table)
+    kls = read_behind(behind, list(by_label.values()), subject.has_table(own_critic))
     world = subject.world(
         gamma=checks.number("gamma", gamma, 0, 1),
         collector=collector,

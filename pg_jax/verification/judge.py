@@ -15,6 +15,7 @@ from pg_jax._util.trees import flatten
 from pg_jax.estimators import as_estimator
 from pg_jax.estimators.application import require_fit
 from pg_jax.networks.memory import has_memory
+from pg_jax.objectives.reading import usual_group
 from pg_jax.surrogate import is_eager
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.methods.choice import measure
@@ -177,6 +178,10 @@ class Judge:
             notes.append(
                 "Not covered: in training, a segment's first carry was made by earlier parameters. Where it "
                 "begins in mid-episode the gradient also stops there, which only a table can show."
+            )
+        if is_biased and any(usual_group(case.world.objective) and not case.group_size for case in cases):
+            notes.append(
+                "The objective is of episodes from one start, but these share none. Pass group_size."
             )
         tables = [case.world for case in cases if isinstance(case.world, TableWorld)]
         if (

@@ -13,7 +13,7 @@ from pg_jax.estimators import as_estimator
 from pg_jax.estimators.application import needs_whole_episodes, require_fit
 from pg_jax.networks import is_network
 from pg_jax.networks.memory import has_memory
-from pg_jax.objectives.reading import read_objective, require_batches_for
+from pg_jax.objectives.reading import read_objective, require_batches_for, usual_group
 from pg_jax.types import Collector, EpisodeObjective, Objective, Recipe
 from pg_jax.verification.judge import Judge
 from pg_jax.verification.methods.job import LEVEL, Options
@@ -141,7 +141,7 @@ def verify(
         if recipe is not None:
             has_own_start = policy is None and params is None and recipe.policy is not None
             first = first_update(recipe, subject, question, behaviour, has_own_start, options.seed)
-    kls = read_behind(behind, [estimator], subject is None or subject.has_table)
+    kls = read_behind(behind, [estimator], subject is None or subject.has_table(own_critic))
 
     def report_on(estimator: Any, asked: Question, named_critic: str | None) -> Report:
         suite: Suite
@@ -190,8 +190,7 @@ def _collectors(
         require_fit(estimator, collector)
         return (collector,)
     is_of_episodes = isinstance(objective, EpisodeObjective)
-    if isinstance(objective, EpisodeObjective) and objective.least_group > 1 and not (size or group_size):
-        group_size = 2 * objective.least_group
+    group_size = group_size or (None if size or rows else usual_group(objective))
     collector = collector_for(size or group_size or 0, rows, group_size)
     require_fit(estimator, collector)
     if in_battery and group_size and not size:

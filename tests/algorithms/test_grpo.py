@@ -157,3 +157,39 @@ def test_rloo_solves_the_token_task_and_its_policy_is_saved(tmp_path):
     assert results.episode_return.isel(step=-1).median() > 0.95
     policy = pg.load_policy(tmp_path, seed=int(results.episode_return.isel(step=-1).argmax("seed")), env=task)
     assert policy.evaluate() == 1
+
+
+def test_a_critics_target_may_read_the_reference():
+    critic = pg.Critic("value", target=lambda batch: batch.reference_log_prob)
+    state = jax.eval_shape(pg.grpo("baseline", critic=critic).init, jax.random.key(0), pg.make_env(TASK))
+    assert state.memory.reference is not None
+
+
+def test_a_run_of_another_network_is_no_reference():
+    env, other = pg.make_env(TASK), pg.a2c()
+    run = pg.Run(other, env, other.init(jax.random.key(0), env).agent, None, None)
+    jax.eval_shape(pg.grpo(reference=run, activation="tanh").init, jax.random.key(0), env)
+    with pytest.raises(pg.InputError, match="trained with the network"):
+        pg.train(pg.grpo(reference=run), TASK, steps=100)
+
+
+@pytest.mark.slow
+def test_a_folder_sees_a_change_of_a_probes_objective(tmp_path):
+    def scaled(episodes, *, factor=1.0):
+        return factor * episodes.probability @ episodes.returns
+
+    def sweep(factor):
+        probe = pg.Probe("reward_to_go", objective=pg.configure(scaled, factor=factor))
+        return pg.sweep(
+            pg.reinforce(critic=None, hidden=()),
+            TASK,
+            steps=30,
+            seeds=1,
+            log_points=1,
+            probes=probe,
+            out=tmp_path,
+        )
+
+    sweep(1.0)
+    with pytest.raises(pg.InputError, match="probes"):
+        sweep(2.0)

@@ -341,3 +341,24 @@ def test_a_reference_that_is_the_policy_is_pointed_out():
 def test_bad_input_is_refused_by_name(call, message):
     with pytest.raises(pg.InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("form", "words"), [("k3_in_loss", "the other way round"), ("k2_in_loss", "reference), with")]
+)
+def test_a_small_kl_term_beside_grpo_is_told_by_name(form, words):
+    def grpo(batch):
+        paid = batch.reward.sum(0)
+        return batch.valid * (paid - paid.mean()) / (paid.std(ddof=1) + 1e-4)
+
+    task = pg.TokenTask([(0,), (1,)], [(), (1, 0)], vocabulary=2, max_length=2)
+    found = pg.verify(
+        pg.with_kl(grpo, form, beta=0.001), task, gamma=1, group_size=4, critic="zero"
+    ).optimizes
+    assert "arcsin" in found and "less 0.001 times each state's KL" in found and words in found
+
+
+def test_best_of_is_checked_in_groups_unless_sizes_are_given():
+    assert pg.compare("best_of_k", PROMPTS, objective=best_of(2))["best_of_k"].relative_bias < 1e-12
+    report = pg.verify("best_of_k", PROMPTS, objective=best_of(2), batch_size=2)
+    assert report.verdict == "biased" and any("group_size" in note for note in report.notes)

@@ -118,6 +118,7 @@ def test_a_loss_in_minibatches_is_verified_at_their_size():
         (lambda: pg.verify(lambda batch: batch.log_prob.sum(), MDP), "loss_estimator"),
         (lambda: pg.trpo("token_ratio"), "is a loss"),
         (lambda: pg.ppo("token_ratio", clip=0.1), "estimator.clip"),
+        (lambda: pg.grpo(clip=0.05).with_settings({"estimator": "token_ratio"}), "estimator.clip"),
         (lambda: pg.ppo("token_ratio", num_envs=6), "does not divide num_envs"),
         (lambda: pg.grpo(minibatches=8), "the number of groups"),
         (lambda: pg.normalized("token_ratio"), "a loss"),

@@ -150,3 +150,29 @@ def test_where_histories_are_too_many_it_samples():
 def test_routines_by_state_refuse_memory_by_name():
     with pytest.raises(pg.InputError, match="has memory"):
         pg.exact.values(hidden_mdp(0), POLICY, PARAMS, gamma=0.9)
+
+
+FORGETFUL = pg.Recurrent(lambda table, carry, obs: (carry, obs @ table), initial_carry=np.zeros(1))
+
+
+def test_a_memory_that_holds_nothing_changes_no_answer():
+    mdp, table = hidden_mdp(0), PARAMS["in"]
+
+    def without_tail(batch):
+        return pg.estimators.reward_to_go(batch.replace(next_value=0 * batch.next_value))
+
+    def visits(episodes):
+        return episodes.probability @ ((episodes.state == 1) & episodes.valid).sum(0)
+
+    asked = {"critic": "exact", "time_limit": "bootstrap", "batch_size": 1}
+    plain, remembering = (
+        pg.verify(without_tail, mdp, each, table, **asked) for each in (pg.table_policy, FORGETFUL)
+    )
+    assert plain.relative_bias > 0.01 and remembering.relative_bias == pytest.approx(
+        plain.relative_bias, rel=1e-9
+    )
+    values = [
+        pg.exact.objective(mdp, each, table, gamma=1, objective=visits)
+        for each in (pg.table_policy, FORGETFUL)
+    ]
+    assert values[1] == pytest.approx(values[0], rel=1e-12)

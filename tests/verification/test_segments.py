@@ -13,6 +13,7 @@ import pg_jax as pg
 from pg_jax.collect.collectors import Episodes, Segments
 from pg_jax.collect.listing import Law
 from pg_jax.exact import segments
+from pg_jax.storage.parts import batch_of
 from pg_jax.verification.problems.reading import read_subject
 
 
@@ -103,7 +104,9 @@ def test_from_the_stationary_law_it_is_the_gradient_over_the_mean_length(seed, g
 def test_listed_columns_are_the_batches_of_training_with_their_chances(collector, time_limit):
     mdp, params, values = problem(1, horizon=2 if collector == Segments(1, 3) else 3)
     values, size = np.round(8 * values) / 8, 40_000
-    world = read_subject(mdp, None, params).world(gamma=0.5, collector=collector, own_critic=values)
+    world = read_subject(mdp, None, params).world(
+        gamma=0.5, collector=collector, own_critic=values, reference=-params
+    )
     chances = world.listing.probability
     listed = world.batch(world.listing.trajectory(np.arange(len(chances))), "own", time_limit)
     assert len(chances) == world.num_columns and chances.sum() == pytest.approx(1, abs=1e-14)
@@ -111,6 +114,7 @@ def test_listed_columns_are_the_batches_of_training_with_their_chances(collector
     recipe = (pg.a2c if collector.resets else pg.reinforce)(
         policy=pg.Network(pg.table_policy, lambda *_: params),
         critic=pg.Network(lambda table, obs: obs @ table, lambda *_: values),
+        reference=-params,
         num_envs=size,
         gamma=0.5,
         discount_steps=True,
@@ -118,9 +122,7 @@ def test_listed_columns_are_the_batches_of_training_with_their_chances(collector
         **({"num_steps": collector.num_steps} if collector.num_steps else {}),
     )
     env, key = pg.make_env(mdp), jax.random.key(0)
-    drawn = jax.jit(
-        lambda: recipe.collect(recipe.init(key, env), env, jax.random.key(1), recipe.critic.network)[-1]
-    )()
+    drawn = jax.jit(lambda: batch_of(recipe, env, recipe.init(key, env)))()
 
     def columns(batch):
         fields = [np.asarray(x, np.float64) for x in jax.tree.leaves(batch.replace(key=None, gamma=None))]

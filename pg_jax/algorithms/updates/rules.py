@@ -14,6 +14,8 @@ from pg_jax.algorithms.updates.descent import descend
 from pg_jax.algorithms.updates.problem import Learners, Problem
 from pg_jax.surrogate import is_loss, returns_gradient
 
+_CLIP = 0.2
+
 
 class Update(struct.PyTreeNode):
     """One gradient step on the whole batch."""
@@ -63,10 +65,18 @@ def _read_kl(name: str, value: Any) -> Any:
 class Clipped(Minibatched):
     """PPO's update: the ratio earns nothing past `1 +- clip`, and the steps stop at a KL of `target_kl`."""
 
-    clip: Any = real(0.2, finite=False)
+    clip: Any = real(_CLIP, finite=False)
     target_kl: Any = setting(None, _read_kl, static=False)
 
     takes_losses: ClassVar[bool] = True
+
+    def require_fit(self, name: str, estimator: Configured) -> None:
+        super().require_fit(name, estimator)
+        if is_loss(estimator) and isinstance(self.clip, float) and self.clip != _CLIP:
+            raise InputError(
+                f"clip={self.clip:g} has no effect on {estimator.name}: a loss does its own clipping. Give "
+                "the loss a keyword, and set that as estimator.clip."
+            )
 
     def apply(self, problem: Problem, learners: Learners, key: Array) -> tuple[Learners, Metrics]:
         sizes = self.epochs, self.minibatches

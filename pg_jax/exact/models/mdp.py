@@ -40,6 +40,7 @@ class TabularMDP(PlainEnvironment):
     """
 
     max_horizon: int | None = None
+    original_state: np.ndarray | None = None
 
     def __init__(
         self,

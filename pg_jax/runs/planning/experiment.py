@@ -185,7 +185,7 @@ def _traced(group: Group, eval_episodes: int, eval_greedy: bool, probes: Any) ->
         codes["evaluation"] = evaluation_code(*shapes, loop.state.agent, eval_episodes, eval_greedy)
     if probes is not None:
         with keyed_on(loop.key):
-            codes["probes"] = probes.code(*shapes, loop.state)
+            codes["probes"] = probes.code(*shapes, loop.state) + probes.objective_code(*group.one())
     return Traced(loop, codes)
 
 

@@ -18,7 +18,7 @@ from pg_jax._util.trees import flatten, require_like
 from pg_jax.critics import Critic
 from pg_jax.distributions import Categorical, Distribution, Gaussian
 from pg_jax.envs import Env, make_env
-from pg_jax.exact.histories import Histories, list_histories
+from pg_jax.exact.histories import list_histories
 from pg_jax.exact.models.lqg import LQG
 from pg_jax.exact.models.mdp import TabularMDP
 from pg_jax.exact.policies import Parameters
@@ -66,23 +66,21 @@ class Subject(NamedTuple):
     def world(self, **settings: Any) -> World:
         """The most exact kind of `World` that these allow. `settings` are its other fields."""
         parts, settings = self[:4], {"reference": self.reference, **settings}
-        if isinstance(self.mdp, TabularMDP):
-            if not any(map(has_memory, (self.policy, settings["own_critic"]))):
+        if self.has_table(critic := settings["own_critic"]):
+            if not (has_memory(self.policy) or has_memory(critic)):
                 return TableWorld(*parts, **settings)
-            if (histories := histories_if_few(self.mdp)) is not None:
-                return HistoryWorld(self.name, histories.mdp, *parts[2:], histories=histories, **settings)
+            histories = list_histories(self.mdp)
+            return HistoryWorld(self.name, histories.mdp, *parts[2:], histories=histories, **settings)
         if isinstance(self.mdp, LQG) and settings["use"].objective is None:
             # A policy that is not affine has no closed form.
             with contextlib.suppress(InputError):
                 return QuadraticWorld(*parts, **settings)
         return SimulatedWorld(*parts, **settings)
 
-    @property
-    def has_table(self) -> bool:
-        """Whether its worlds are tables, if no critic has memory."""
-        return isinstance(self.mdp, TabularMDP) and not (
-            has_memory(self.policy) and not histories_if_few(self.mdp)
-        )
+    def has_table(self, critic: Any) -> bool:
+        """Whether its worlds with this critic are tables."""
+        remembers = has_memory(self.policy) or has_memory(critic)
+        return isinstance(self.mdp, TabularMDP) and not (remembers and _has_too_many_histories(self.mdp))
 
     def nearby(self, seed: int, amount: float) -> Params:
         """Other parameters of the policy. See `perturbed`."""
@@ -104,12 +102,12 @@ class Subject(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4)
-def histories_if_few(mdp: TabularMDP) -> Histories | None:
-    """None where they are too many to list."""
+def _has_too_many_histories(mdp: TabularMDP) -> bool:
     try:
-        return list_histories(mdp)
+        list_histories(mdp)
     except InputError:
-        return None
+        return True
+    return False
 
 
 def read_subject(env: Any, policy: Any, params: Params) -> Subject:

@@ -18,13 +18,14 @@ from pg_jax._xla.tracing import keyed_on
 from pg_jax.batch import Batch
 from pg_jax.collect.assembly import with_policy
 from pg_jax.collect.rollout import Trajectory
+from pg_jax.exact.chain import Chain
 from pg_jax.exact.histories import AfterHistory, Histories, History, carry_into, output_after
 from pg_jax.networks import is_network
 from pg_jax.networks.memory import Carry
 from pg_jax.policy import unroll
 from pg_jax.types import Observation, Params, Policy
 from pg_jax.verification.problems.parameters import critic_function
-from pg_jax.verification.problems.table_critics import Outputs, predictions, read_tables
+from pg_jax.verification.problems.table_critics import Outputs, endless_values, predictions, read_tables
 from pg_jax.verification.problems.tabular import TableWorld
 
 
@@ -54,6 +55,14 @@ class HistoryWorld(TableWorld):
         """[N, ...], the acting policy's."""
         with float64(), keyed_on(self.code):
             return jax.tree.map(np.asarray, _carries(self.function, self.acting_params, self.observations))
+
+    def _exact_tail(self) -> np.ndarray:
+        """Histories end at the time limit. After it, each state gets the policy's mean over its histories."""
+        original, _, state = self.histories
+        visits = self.chain.visits(1.0) + np.finfo(float).eps * self.chain.live
+        probs = np.full(original.mean_reward.shape, np.finfo(float).tiny)
+        np.add.at(probs, state, visits[:, None] * self.probs)
+        return endless_values(Chain(original, probs / probs.sum(axis=1, keepdims=True), self.gamma))[state]
 
     def _own_tables(self) -> Outputs:
         if is_network(self.own_critic) or callable(self.own_critic):

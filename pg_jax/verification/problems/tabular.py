@@ -236,7 +236,7 @@ class TableWorld(World):
         elif critic == "wrong":
             q_values = self._spoiled(self.outputs("exact", time_limit))
         elif time_limit == "bootstrap" and self.mdp.horizon is not None:
-            q_values = exact_q(Chain(self.chain.mdp, self.probs, self.gamma, endless_values(self.chain)))
+            q_values = exact_q(Chain(self.chain.mdp, self.probs, self.gamma, self._exact_tail()))
         else:
             q_values = exact_q(self.chain)
         # Whatever else the caller's critic puts out, the estimator will look for under every critic.
@@ -336,6 +336,10 @@ class TableWorld(World):
 
     def _mean_value(self, q_values: np.ndarray) -> np.ndarray:
         return np.sum(self.probs * np.where(self.probs > 0, q_values, 0), axis=-1) * ~self.mdp.terminal
+
+    def _exact_tail(self) -> np.ndarray:
+        """The values [S] after the time limit."""
+        return endless_values(self.chain)
 
     def _own_tables(self) -> Outputs:
         if is_network(self.own_critic) or callable(self.own_critic):

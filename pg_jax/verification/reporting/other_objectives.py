@@ -21,9 +21,13 @@ from pg_jax.verification.problems.tabular import TableWorld
 from pg_jax.verification.reporting.case import Case
 from pg_jax.verification.reporting.mistakes import can_predict
 
-_MATCH = 1e-5
-# Trainers add 1e-4 or so to the standard deviation that they divide by.
-_MATCH_OF_GRPO = 2e-3
+# A fit is sought at float64's precision, and only then at that of an estimator that rounds to float32.
+_MATCHES = 1e-9, 1e-5
+# The forms of a KL can be only 1% apart, so a term must be this many times the tolerance to be named.
+_VISIBLE = 1e3
+_ROUNDING = 1e-13
+# What trainers add to the standard deviation that GRPO divides by.
+_EPSILONS = 0.0, 1e-4, 1e-6
 # A fit counts once it holds for this many more policies than it has factors.
 _SPARE = 2
 _MOST_K = 64
@@ -36,7 +40,7 @@ class Term(NamedTuple):
 
     name: str
     of_logits: Callable[[TableWorld], np.ndarray]
-    match: float = _MATCH
+    variant: tuple[float, ...] = ()
 
 
 def optimized_by(cases: list[Case], fresh: Callable[[Case, int], list[Case]]) -> str | None:
@@ -64,17 +68,19 @@ def _search(cases: list[Case], is_binary: bool, fresh: Callable[[Case, int], lis
     if first is None:
         return None
     of_rewards, penalties = list(_of_rewards(cases, is_binary)), list(_penalties(cases))
-    for terms in [*zip(of_rewards), *itertools.product(of_rewards, penalties)]:
+    candidates = [*zip(of_rewards), *itertools.product(of_rewards, penalties)]
+    for match, terms in itertools.product(_MATCHES, candidates):
+        fit = functools.partial(_factors, terms=terms, match=match)
         is_plain = terms == (_RETURN,) and first.world.objective is None
         with contextlib.suppress(InputError):  # Not every term exists in every world.
-            if _factors([first], terms) is None or (shapes := _by_shape(cases, terms)) is None:
+            if fit([first]) is None or (shapes := _by_shape(cases, fit)) is None:
                 continue
             alike = max(shapes, key=lambda pair: len({case.world for case in pair[0]}))[0]
             missing = len(terms) + _SPARE - len({case.world for case in alike})
             if missing > 0 and is_plain and first.evidence.batches * first.evidence.steps > _CHEAP_ROWS:
                 return ""
             more = fresh(alike[0], missing) if missing > 0 else []
-            if len(more) >= missing and (factors := _factors(alike + more, terms)) is not None:
+            if len(more) >= missing and (factors := fit(alike + more)) is not None:
                 if is_plain and factors.any():
                     return ""
                 varies = any(not np.allclose(other, factors, rtol=1e-3) for _, other in shapes)
@@ -82,22 +88,27 @@ def _search(cases: list[Case], is_binary: bool, fresh: Callable[[Case, int], lis
     return None
 
 
-def _by_shape(cases: list[Case], terms: tuple[Term, ...]) -> list[tuple[list[Case], np.ndarray]] | None:
+def _by_shape(
+    cases: list[Case], fit: Callable[..., np.ndarray | None]
+) -> list[tuple[list[Case], np.ndarray]] | None:
     shapes: dict[tuple[int, int], list[Case]] = {}
     for case in cases:
         shapes.setdefault((case.batch_size, _table(case).listed_rows), []).append(case)
     fitted = []
     for alike in shapes.values():
-        if (factors := _factors(alike, terms)) is None:
+        if (factors := fit(alike)) is None:
             return None
         fitted.append((alike, factors))
     return fitted
 
 
-def _factors(cases: list[Case], terms: tuple[Term, ...]) -> np.ndarray | None:
+def _factors(cases: list[Case], terms: tuple[Term, ...], match: float) -> np.ndarray | None:
     """One factor for each term, such that their sum is the mean in every case; or None."""
     # Rounding is in proportion to the estimates and the rewards, however small the mean is.
-    sizes = [norm(c.evidence.mean) + 1e-6 * c.evidence.size + 1e-8 * c.evidence.magnitude or 1 for c in cases]
+    sizes = [
+        norm(c.evidence.mean) + (c.evidence.size + c.evidence.magnitude) * _ROUNDING / match or 1
+        for c in cases
+    ]
     design = np.array(
         [[_gradient(_table(c), term) / size for term in terms] for c, size in zip(cases, sizes)]
     )
@@ -106,10 +117,11 @@ def _factors(cases: list[Case], terms: tuple[Term, ...]) -> np.ndarray | None:
     if not np.all(np.isfinite(lengths) & (lengths > 0)):
         return None
     shares = np.linalg.lstsq((design / lengths).reshape(-1, len(terms)), means.ravel(), rcond=1e-9)[0]
-    tolerance = max(term.match for term in terms)
-    if np.linalg.norm(design @ (shares / lengths) - means, axis=1).max() > tolerance:
+    if np.linalg.norm(design @ (shares / lengths) - means, axis=1).max() > match:
         return None
-    return np.where(np.abs(shares) > tolerance, shares / lengths, 0)
+    if len(terms) > 1 and match < abs(shares[1]) < _VISIBLE * match:
+        return None
+    return np.where(np.abs(shares) > match, shares / lengths, 0)
 
 
 def _in_words(terms: tuple[Term, ...], factors: np.ndarray) -> str:
@@ -122,7 +134,7 @@ def _in_words(terms: tuple[Term, ...], factors: np.ndarray) -> str:
 
 
 def _gradient(world: TableWorld, term: Term) -> np.ndarray:
-    if (key := (Term, term.name)) not in world.memo:
+    if (key := (Term, term.name, term.variant)) not in world.memo:
         world.memo[key] = world.pull_back(term.of_logits(world) * ~world.mdp.terminal[:, None])
     return world.memo[key]
 
@@ -152,21 +164,27 @@ def _of_rewards(cases: list[Case], is_binary: bool) -> Iterator[Term]:
         return
     (size,) = sizes
     if is_binary:
-        wins, tries = np.arange(size + 1), np.arange(size)
-        spreads = binom(size, wins) * np.sqrt(wins * (size - wins)) / size
-        yield Term(
-            f"a function of each start's chance of success p that tends to 2 arcsin(sqrt p), at n = {size}",
-            functools.partial(
-                _by_start, lambda p: spreads @ (p ** (wins - 1) * (1 - p) ** (size - wins - 1))
-            ),
-            _MATCH_OF_GRPO,
-        )
+        name = f"a function of each start's chance of success p that tends to 2 arcsin(sqrt p), at n = {size}"
+        for variant in dict.fromkeys(
+            (epsilon, size - bool(epsilon and ddof)) for epsilon in _EPSILONS for ddof in (0, 1)
+        ):
+            yield Term(
+                name, functools.partial(_by_start, functools.partial(_slope_of_grpo, size, *variant)), variant
+            )
         # With the group's mean as a baseline, the last term drops out.
         for last in (size, size - 1):
-            slope = functools.partial(lambda p, last: np.sum((1 - p) ** tries[:last]), last=last)
+            slope = functools.partial(lambda p, last: np.sum((1 - p) ** np.arange(last)), last=last)
             yield Term(f"the sum of pass@k / k up to k = {last}", functools.partial(_by_start, slope))
     for k in range(2, min(size, _MOST_K) + 1):
         yield Term(f"best_of({k})" + f", which is pass@{k}" * is_binary, functools.partial(_best_of, k))
+
+
+def _slope_of_grpo(size: int, epsilon: float, divisor: int, p: float) -> float:
+    """A group with a share q of successes moves p by `q (1 - q) / spread`, in units of `p (1 - p)`."""
+    wins = np.arange(1, size)
+    squares = wins * (size - wins) / size
+    moves = squares / size / (np.sqrt(squares / divisor) + epsilon)
+    return float(np.sum(binom(size, wins) * moves * p ** (wins - 1) * (1 - p) ** (size - wins - 1)))
 
 
 def _best_of(k: int, world: TableWorld) -> np.ndarray:
