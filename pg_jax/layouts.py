@@ -3,6 +3,8 @@
 The arrays keep their kind: JAX's, NumPy's under `pg.from_numpy`, and tensors under `pg.from_torch`.
 """
 
+import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 from pg_jax.batch import Batch
@@ -33,7 +35,8 @@ class TimeMajor(NamedTuple):
     gamma: Any
 
 
-class BatchMajor(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class BatchMajor:
     """One whole answer in each row, with a mask, as language-model trainers have it.
 
     Attributes:
@@ -46,13 +49,18 @@ class BatchMajor(NamedTuple):
 
     reward: Any
     token_reward: Any
-    value: Any
     log_prob: Any
     old_log_prob: Any
     reference_log_prob: Any
     mask: Any
     group: Any
     group_size: int
+    _batch: Batch = dataclasses.field(repr=False)
+
+    # Read late, since an eager function that reads the critic is called again for every critic.
+    @functools.cached_property
+    def value(self) -> Any:
+        return self._batch.value.T
 
 
 def time_major(batch: Batch) -> TimeMajor:
@@ -76,11 +84,11 @@ def batch_major(batch: Batch) -> BatchMajor:
     return BatchMajor(
         reward=batch.reward.sum(0),
         token_reward=batch.reward.T,
-        value=batch.value.T,
         log_prob=batch.log_prob.T,
         old_log_prob=batch.behaviour_log_prob.T,
         reference_log_prob=None if batch.reference_log_prob is None else batch.reference_log_prob.T,
         mask=(0 * batch.reward + batch.valid).T,
         group=((0 * batch.time[0] + 1).cumsum(0) - 1) // batch.group_size,
         group_size=batch.group_size,
+        _batch=batch,
     )

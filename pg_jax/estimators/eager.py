@@ -141,6 +141,8 @@ def _torch_credit(name: str, loss: Callable[[Batch], Any], batch: Batch) -> Cred
     def as_tensor(x: Any) -> Any:
         return torch.as_tensor(x.astype(np.int64) if x.dtype.kind in "iu" else x)
 
+    # A field is kept as it was first read, and that may be under the loss's own `no_grad`.
+    @torch.enable_grad()
     def fetch(field: str) -> Any:
         value = on_arrays(as_tensor, getattr(batch, field))
         if field in ("log_prob", "distribution"):

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 from typing import Any
 
 import jax
@@ -11,13 +12,14 @@ from pg_jax._util.configured import Configured
 from pg_jax._util.precision import float64
 from pg_jax.batch import Batch
 from pg_jax.estimators.eager import EagerBatch, on_arrays
-from pg_jax.surrogate import Credit, is_eager, read_answer
+from pg_jax.surrogate import Credit, WrongAnswer, is_eager, read_answer
 from pg_jax.verification.methods.compiled import CompiledEstimator, Traits
 from pg_jax.verification.methods.refusals import refusals
 from pg_jax.verification.problems.world import World
 
 # Batches that are each given twice, to see whether the answer is random.
 _TRIED = 16
+_TIMED = 256
 # Outside code may keep state between its lines, as a rollout buffer does.
 _ONE_AT_A_TIME = threading.RLock()
 
@@ -52,7 +54,12 @@ class EagerEstimator(CompiledEstimator):
         distinct, places = np.unique(members, axis=0, return_inverse=True)
         fields: set[str] = set()
         credit = jax.tree.map(lambda x: x[places], self._answers(columns, distinct, seed, fields))
-        read = sorted(fields - {"key"})
+        if "key" in fields:
+            raise WrongAnswer(
+                f"{self.estimator.name} reads batch.key on a few batches only, so it was taken to draw no "
+                "random numbers. Read batch.key in its first line."
+            )
+        read = sorted(fields | {"valid"})
         earlier[:] = [*earlier[-5:], (read, _digest([getattr(columns, name) for name in read]), credit)]
         return credit
 
@@ -70,8 +77,11 @@ class EagerEstimator(CompiledEstimator):
         return self._traits[shape]
 
     def seconds(self, world: World, columns: Batch, members: np.ndarray) -> float:
-        self._kept.world = None
-        return self._timed(world, columns, members)
+        """The time for one call. The compiled gradient adds next to nothing."""
+        columns, members = jax.tree.map(np.asarray, columns), members[:_TIMED]
+        start = time.perf_counter()
+        self._answers(columns, members, 0, set())
+        return (time.perf_counter() - start) / len(members)
 
     def _answers(self, columns: Batch, members: np.ndarray, seed: int, read: set[str]) -> Credit:
         """With leaves [N, T, B, ...]. The names of the fields that were fetched are added to `read`."""
