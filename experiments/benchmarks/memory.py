@@ -2,7 +2,7 @@
 
 A run's score is the mean return of 128 fresh episodes after training, with its likeliest actions.
 
-    python experiments/benchmarks/memory.py [gru | lstm | none] [chain | cartpole]
+    python experiments/benchmarks/memory.py [gru | none] [chain | cartpole]
 """
 
 import sys
@@ -32,9 +32,9 @@ TASKS = {
     "chain": (
         "MemoryChain, 20 steps",
         lambda: pg.make_env("MemoryChain-bsuite", {"memory_length": 20}),
-        100_000,
+        50_000,
     ),
-    "cartpole": ("CartPole without velocities", lambda: pg.make_env(PositionsOnly()), 300_000),
+    "cartpole": ("CartPole without velocities", lambda: pg.make_env(PositionsOnly()), 200_000),
 }
 
 
@@ -48,6 +48,6 @@ def score(task, cell):
 
 
 if __name__ == "__main__":
-    runs = [(task, cell) for task in TASKS for cell in ("gru", "lstm", "none")]
+    runs = [(task, cell) for task in TASKS for cell in ("gru", "none")]
     header = ["Task", "`recurrent`", "Steps", "Seeds", "Median (least to most)"]
     table(header, (score(*run) for run in runs if set(sys.argv[1:]) <= set(run)))
