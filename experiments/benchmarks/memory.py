@@ -15,7 +15,7 @@ from timing import table
 
 import pg_jax as pg
 
-SEEDS, EPISODES = 8, 128
+SEEDS, EPISODES = range(8, 16), 128
 
 
 class PositionsOnly(CartPole):
@@ -44,7 +44,7 @@ def score(task, cell):
     algorithm = pg.preset("ppo", env, recurrent=cell)
     results = pg.sweep(algorithm, env, steps=steps, seeds=SEEDS, log_points=1, eval_episodes=EPISODES)
     least, middle, most = np.percentile(results.eval_return, [0, 50, 100])
-    return [title, cell, f"{steps:,}", SEEDS, f"{middle:.2f} ({least:.2f} to {most:.2f})"]
+    return [title, cell, f"{steps:,}", len(SEEDS), f"{middle:.2f} ({least:.2f} to {most:.2f})"]
 
 
 if __name__ == "__main__":

@@ -59,6 +59,11 @@ _TUNED: dict[tuple[str, str], Settings] = {
     ("q_learning", "CartPole-v1"): {"normalize_obs": False},
 }
 
+# On top of those, with `recurrent`. Velocities must be read off small changes, which standardising magnifies.
+_WITH_MEMORY: dict[tuple[str, str], Settings] = {
+    ("ppo", "CartPole-v1"): {"normalize_obs": True, "normalize_rewards": True},
+}
+
 
 def preset(algorithm: str, env: Any, **settings: Any) -> Algorithm:
     """The named algorithm with settings that suit `env`, and any of your own on top.
@@ -70,6 +75,8 @@ def preset(algorithm: str, env: Any, **settings: Any) -> Algorithm:
     suited = {key: value for key, value in _by_kind(env).items() if key in default.settings()}
     for place in (env.name.rpartition("-")[2], env.name.partition("/")[0], env.name):
         suited |= _TUNED.get((name, place), {})
+    if not checks.is_none(settings.get("recurrent") or None):
+        suited |= _WITH_MEMORY.get((name, env.name), {})
     # A rate that comes with the caller's own optimiser or schedule is theirs to anneal.
     if is_built(settings.get("optimizer")) or callable(settings.get("learning_rate")):
         suited["anneal"] = False
