@@ -61,7 +61,10 @@ class Evaluation:
     def logit_gradient(self) -> np.ndarray:
         """[S, A]."""
         if isinstance(self.objective, EpisodeObjective):
-            return self._of_episodes[1] * self.chain.live[:, None]
+            # A state's entries sum to 0. The likeliest action's own would have lost digits.
+            is_likeliest = np.arange(self._logits.shape[1]) == self._logits.argmax(axis=1)[:, None]
+            others = self._of_episodes[1] * self.chain.live[:, None] * ~is_likeliest
+            return others - is_likeliest * others.sum(axis=1, keepdims=True)
         return self.chain.logit_gradient(self.chain.gamma)
 
     @cached_property

@@ -49,6 +49,7 @@ class ReturnGraph(struct.PyTreeNode):
         first: [N], 1 at the node of each start.
         source, target, state, action, chance: [edges]. `chance` is the environment's part of an edge.
         ends, returns: [starts, R], the nodes in which a start's episodes end, by rising return.
+            Padding comes first.
         initial: [starts].
     """
 
@@ -72,8 +73,10 @@ class ReturnGraph(struct.PyTreeNode):
 
         mass = jax.lax.fori_loop(0, self.steps, spread, jnp.asarray(self.first))[self.ends]
         # The best of k is at most a return where all k are.
-        chances = jnp.diff(jnp.cumsum(mass, axis=1) ** self.k, axis=1, prepend=0)
-        return jnp.sum(self.initial[:, None] * chances * self.returns)
+        at_most = jnp.cumsum(mass[:, :-1], axis=1) ** self.k
+        # Summed by parts, so that what all returns have in common costs the gradient no digits.
+        best = self.returns[:, -1] - jnp.sum(at_most * jnp.diff(self.returns), axis=1)
+        return jnp.sum(self.initial * best)
 
 
 def _graph(mdp: FiniteMDP, gamma: float, support: np.ndarray, k: int) -> ReturnGraph:
@@ -107,7 +110,7 @@ def _graph(mdp: FiniteMDP, gamma: float, support: np.ndarray, k: int) -> ReturnG
     order, counts = np.lexsort((paid, origin)), np.bincount(origin)
     shape = _rounded_up(len(starts), 4), _rounded_up(counts.max(), 8)
     ends, returns = np.zeros(shape, int), np.zeros(shape)
-    places = origin[order], np.arange(len(order)) - (np.cumsum(counts) - counts)[origin[order]]
+    places = origin[order], np.arange(len(order)) - np.cumsum(counts)[origin[order]]
     ends[places], returns[places] = node[order], paid[order]
     first = _padded(np.isin(np.arange(count), 1 + np.arange(len(starts))).astype(float))
     source, target, state, action, chance = (_padded(np.concatenate(column)) for column in zip(*edges))

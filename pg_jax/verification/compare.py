@@ -104,7 +104,7 @@ def compare(
     with own_errors():
         # Compile side by side, and so also refuse a faulty estimator before any long work.
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda job: job.compiled(*arguments), jobs))
+            list(pool.map(lambda job: job.compiled(*arguments, count=1), jobs))
         found = measure(world, jobs, options)
         stale = falling_behind(world, jobs, kls, options)
     table = [

@@ -193,9 +193,9 @@ class Judge:
                 "No reset falls inside these segments, so no mistake at one can show. Raise num_steps."
             )
         if TIME_LIMIT not in mistakes and self._ignores_tail(cases):
-            if self.time_limit == "terminal":
+            if self.time_limit == "terminal" and self.critic != "zero":
                 notes.insert(0, f'Under time_limit="bootstrap": {TIME_LIMIT}. {ADVICE[TIME_LIMIT]}')
-            elif is_biased:
+            elif is_biased and self.time_limit != "terminal":
                 mistakes.append(TIME_LIMIT)
         conditions, optimizes = [], None
         if is_biased and suite is not None:

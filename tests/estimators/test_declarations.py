@@ -70,6 +70,10 @@ def test_unbiased_under_its_conditions(name):
     for case in met:
         if declared.randomized:
             assert case.verdict == "unbiased" if case in report.cases else case.verdict != "biased"
+        elif declared.shared_start:
+            # A maximum can leave a small gradient of returns that are large, and rounded to their own size.
+            found = case.evidence
+            assert found.bias < 1e-12 * found.unit + 2 * np.finfo(float).eps * found.magnitude, case
         else:
             assert case.relative_bias < 1e-12, case
 
@@ -123,7 +127,7 @@ def test_needs_q_is_declared_by_those_that_read_q():
                 pg.verify(name, mdp, critic=np.ones(2))
         else:
             assert (
-                pg.verify(name, mdp, critic=np.ones(2)).method == "sampling"
+                pg.verify(name, mdp, critic=np.ones(2), behind=()).method == "sampling"
             ) == estimator.declaration.randomized
 
 

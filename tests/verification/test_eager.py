@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import pg_jax as pg
-from pg_jax.verification.problems.world import World
 
 # Episodes end both ways, and segments of 3 rows meet a reset, a time limit and a cut.
 MDP = pg.exact.random_mdp(num_states=3, num_actions=2, num_outcomes=2, num_terminal=1, horizon=2)
@@ -22,12 +21,6 @@ ANSWERS = pg.TabularMDP.from_outcomes(
     horizon=2,
 )
 GROUPS = {"gamma": 1, "group_size": 2, "batch_size": 4, "critic": "zero"}
-
-
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    """A chunk is filled up with repeats, and each may be a call of the function. The battery has its own."""
-    monkeypatch.setattr(World, "chunk_rows", 512)
 
 
 @pytest.fixture

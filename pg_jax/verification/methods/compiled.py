@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 import time
 from typing import Any
 
@@ -56,28 +57,35 @@ class CompiledEstimator:
     own, so that a new estimator compiles little. A recipe's entropy bonus is added `with_bonus`.
     """
 
+    # Further batches that are worth running in a call that has room for them.
+    spare = sys.maxsize
+
     def __init__(self, estimator: Configured, with_bonus: bool = True) -> None:
         self.estimator, self._with_bonus = estimator, with_bonus
         self._traits: dict[Any, Traits] = {}
 
-    def __call__(self, world: World, columns: Batch, members: np.ndarray, seed: int = 0) -> np.ndarray:
-        """Each batch's estimate, flattened: [N, P]. Every batch gets its own key."""
+    def __call__(
+        self, world: World, columns: Batch, members: np.ndarray, seed: int = 0, count: int | None = None
+    ) -> np.ndarray:
+        """The estimates of the first `count` batches, or of all, flattened: [N, P]. Each has its own key."""
         policy, bonus, at = world.function, world.use.entropy_bonus, (columns, members, world.params)
         with float64():
             if returns_gradient(self.estimator):
                 with keyed_on(self.traits(world, columns).code):
                     estimates = np.asarray(_own_gradients(policy, self.estimator, *at, np.int64(seed)))
             else:
-                credit = self.credit(world, columns, members, seed)
+                credit = self.credit(world, columns, members, seed, count)
                 with keyed_on(world.code):
                     estimates = np.asarray(_gradients(policy, credit, *at))
             if bonus and self._with_bonus:
                 with keyed_on(world.code):
                     estimates = estimates + bonus * np.asarray(_entropy_gradients(policy, *at))
-        return estimates if world.scale == 1 else world.scale * estimates
+        return estimates[:count] if world.scale == 1 else world.scale * estimates[:count]
 
-    def credit(self, world: World, columns: Batch, members: np.ndarray, seed: int = 0) -> Credit:
-        """Each batch's answer, with leaves [N, T, B, ...]."""
+    def credit(
+        self, world: World, columns: Batch, members: np.ndarray, seed: int = 0, count: int | None = None
+    ) -> Credit:
+        """Each batch's answer, with leaves [N, T, B, ...]. Only the first `count` need be right."""
         with float64(), keyed_on(self.traits(world, columns).code):
             return _credits(self.estimator, columns, members, np.int64(seed))
 

@@ -36,12 +36,20 @@ class EagerEstimator(CompiledEstimator):
     those cannot change the answers either.
     """
 
+    spare = 64
+
     def __init__(self, estimator: Configured) -> None:
         super().__init__(estimator)
         self._kept = threading.local()
 
-    def credit(self, world: World, columns: Batch, members: np.ndarray, seed: int = 0) -> Credit:
-        columns = jax.tree.map(np.asarray, columns)
+    def credit(
+        self, world: World, columns: Batch, members: np.ndarray, seed: int = 0, count: int | None = None
+    ) -> Credit:
+        wanted = members[:count]
+        credit = self._credit(world, jax.tree.map(np.asarray, columns), wanted, seed)
+        return jax.tree.map(lambda x: np.resize(x, (len(members), *x.shape[1:])), credit)
+
+    def _credit(self, world: World, columns: Batch, members: np.ndarray, seed: int) -> Credit:
         if self.traits(world, columns).is_randomized:
             return self._answers(columns, members, seed, set())
         if getattr(self._kept, "world", None) is not world:
@@ -50,7 +58,7 @@ class EagerEstimator(CompiledEstimator):
         for read, seen, credit in earlier:
             if _digest([getattr(columns, name) for name in read]) == seen:
                 return credit
-        # Chunks are filled up with repeats.
+        # A shuffle may change nothing.
         distinct, places = np.unique(members, axis=0, return_inverse=True)
         fields: set[str] = set()
         credit = jax.tree.map(lambda x: x[places], self._answers(columns, distinct, seed, fields))

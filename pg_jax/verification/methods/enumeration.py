@@ -33,7 +33,7 @@ def mean_without_tail(world: TableWorld, job: Job) -> np.ndarray:
     for numbers in _in_chunks(len(batches.probability), batches.chunk):
         columns, members = batches.arguments(batches.members(numbers), job.critic, job.time_limit)
         columns = columns.replace(next_value=np.where(columns.truncated, 0, np.asarray(columns.next_value)))
-        tally.add(job.compiled(world, columns, members)[: len(numbers)], batches.probability[numbers])
+        tally.add(job.compiled(world, columns, members, count=len(numbers)), batches.probability[numbers])
     return tally.mean
 
 
@@ -70,7 +70,8 @@ def _if_symmetric(batches: Batches, job: Job, options: Options) -> Tally | None:
     precision = float(np.finfo(np.float64).eps)
     for numbers in _in_chunks(len(batches.probability), batches.chunk // 2):
         # The room that is left in a chunk goes to further shuffles.
-        repeated = np.resize(np.arange(len(numbers)), batches.chunk - len(numbers))
+        shuffles = min(batches.chunk - len(numbers), len(numbers) + job.compiled.spare)
+        repeated = np.resize(np.arange(len(numbers)), shuffles)
         members = batches.members(numbers)
         estimates = _estimates(
             batches, job, np.concatenate([members, batches.shuffled(members[repeated], rng)])
@@ -139,7 +140,7 @@ def _in_pairs(batches: Batches, job: Job, size: int, options: Options, look: int
 
 def _estimates(batches: Batches, job: Job, members: np.ndarray, seed: int = 0) -> np.ndarray:
     arguments = batches.arguments(members, job.critic, job.time_limit)
-    return job.compiled(batches.world, *arguments, seed)[: len(members)]
+    return job.compiled(batches.world, *arguments, seed, len(members))
 
 
 def _traits(batches: Batches, job: Job) -> Traits:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pg_jax.verification.problems.tabular import TableWorld
 from pg_jax.verification.reporting.case import Case
 
 # Of a world and a critic's name. Those that read a table are asked in the battery alone.
@@ -61,7 +62,9 @@ def conditions_of(cases: list[Case], fresh_cases: Callable[[Condition], list[Cas
         for parts in untried:
             found = fresh_cases(_all_of(parts, known))
             failed = [case for case in found if case.verdict == "biased"]
-            held[parts] = not failed and any(case.verdict == "unbiased" for case in found)
+            held[parts] = not failed and any(
+                case.verdict == "unbiased" and _could_fail(case) for case in found
+            )
             counterexamples += failed
     return [
         " and ".join(parts)
@@ -75,6 +78,7 @@ def _candidates(
 ) -> list[tuple[str, ...]]:
     """The fewest conditions, single or else in pairs, that cover the most of the unbiased cases."""
     passed = frozenset(case for case in cases if case.verdict == "unbiased")
+    telling = frozenset(filter(_could_fail, passed))
     groups = {text: _meeting(holds, cases + counterexamples) for text, holds in known.items()}
     for size in (1, 2):
         joint = {
@@ -85,12 +89,20 @@ def _candidates(
         kept: list[tuple[str, ...]] = []
         covered: frozenset[Case] = frozenset()
         for parts, group in sorted(joint.items(), key=lambda item: -len(item[1])):
-            if group <= passed and not group <= covered:
+            if group <= passed and not group & telling <= covered:
                 kept.append(parts)
                 covered |= group
         if kept:
             break
     return kept
+
+
+def _could_fail(case: Case) -> bool:
+    """Where only the direction counts, one choice of two actions passes any estimate of the right sign."""
+    world = case.world
+    if not case.evidence.up_to_scale or not isinstance(world, TableWorld):
+        return True
+    return bool(np.sum(np.sum(world.acting_probs[~world.mdp.terminal] > 0, axis=1) - 1) > 1)
 
 
 def _all_of(parts: tuple[str, ...], known: dict[str, Condition]) -> Condition:
