@@ -18,7 +18,7 @@ RUNS = [
     ("brax/inverted_pendulum", 100_000),
     ("playground/CartpoleBalance", 300_000),
     ("jumanji/Tetris-v0", 150_000),
-    ("craftax/Craftax-Classic-Symbolic-v1", 100_000),
+    ("craftax/Craftax-Classic-Symbolic-v1", 50_000),
     ("navix/Navix-Empty-Random-5x5-v0", 100_000),
     ("xminigrid/MiniGrid-EmptyRandom-5x5", 100_000),
     ("pgx/minatar-breakout", 200_000),

@@ -13,6 +13,8 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 # Marks what an environment's step gives. It changes nothing by itself.
 OUTCOME = "pg_jax.outcome"
+# The name of a jitted function that is all quaternions and cross products.
+_RIGID_BODIES = "pg_jax.rigid_bodies"
 
 Equation = Any  # a `JaxprEqn`, whose operands here are all arrays
 Form = Callable[..., Array]
@@ -35,6 +37,30 @@ def unfused_form(equation: Equation) -> Form | None:
     """The same for a matrix product, whose result is then stored before anything reads it."""
     is_product = equation.primitive.name == "dot_general" and equation.outvars[0].aval.size
     return _once(equation) if is_product else None
+
+
+def rigid_bodies(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, marked as physics on vectors of three or four numbers, which has forms of its own."""
+
+    def marked(*args: Any) -> Any:
+        return function(*args)
+
+    marked.__name__ = _RIGID_BODIES
+    return jax.jit(marked)
+
+
+def forms_within(equation: Equation, choose: Callable[[Equation], Form | None]) -> Callable[[Equation], Any]:
+    """What picks the forms inside `equation`, where `choose` does outside it."""
+    is_marked = choose is faster_form and equation.params.get("name") == _RIGID_BODIES
+    return _rigid_body_form if is_marked else choose
+
+
+def _rigid_body_form(equation: Equation) -> Form | None:
+    """XLA would fuse chains of small vectors into one kernel that works each out again for every entry."""
+    name = equation.primitive.name
+    if name in ("concatenate", "stack"):
+        return _once(equation) if equation.outvars[0].aval.size else None
+    return None if name == "dot_general" else faster_form(equation)
 
 
 def _stored(x: Array) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 
-from pg_jax._xla.cpu_forms import Form, faster_form, unfused_form
+from pg_jax._xla.cpu_forms import Form, faster_form, forms_within, unfused_form
 
 Choice = Callable[[JaxprEqn], Form | None]
 
@@ -50,7 +50,8 @@ def _rewrite(part: Any, choose: Choice) -> Any:
 def _rewrite_equation(equation: JaxprEqn, choose: Choice) -> JaxprEqn:
     form = choose(equation)
     if form is None:
-        return equation.replace(params={name: _rewrite(x, choose) for name, x in equation.params.items()})
+        inner = forms_within(equation, choose)
+        return equation.replace(params={name: _rewrite(x, inner) for name, x in equation.params.items()})
     # Under `jit` the form is one equation, which takes the old one's place.
     (call,) = jax.make_jaxpr(jax.jit(form))(*(operand.aval for operand in equation.invars)).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars, source_info=equation.source_info)

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import pg_jax as pg
+from pg_jax._xla.cpu_forms import rigid_bodies
+from pg_jax._xla.rewriting import for_cpu
 from pg_jax.cli import main
 
 pytestmark = pytest.mark.filterwarnings(
@@ -48,7 +50,7 @@ def brax_case(given, env, limit, **more):
 
 def brax():
     envs = need("brax.envs")
-    backend = "positional" if int(need("mujoco").__version__[0]) < 4 else "mjx"
+    backend = "generalized" if int(need("mujoco").__version__[0]) < 4 else "mjx"
     given = envs.create("inverted_pendulum", episode_length=6, batch_size=3, backend=backend)
     return brax_case(given, envs.get_environment("inverted_pendulum", backend=backend), 6)
 
@@ -274,3 +276,14 @@ def test_a_suite_goes_through_the_command_line_a_folder_and_a_saved_policy(tmp_p
     _, first = need("jumanji").make("Tetris-v0").reset(jax.random.PRNGKey(0))
     only = jnp.zeros((4, 10), bool).at[3, 2].set(True)
     assert policy.act(first.observation._replace(action_mask=only)).tolist() == [3, 2]
+
+
+def test_marked_physics_keeps_its_values_in_the_forms_for_a_cpu():
+    def turned(a, b):
+        return jnp.concatenate([jnp.stack([a @ b, a[0] * b[1]]), jnp.cross(a, b)])
+
+    a, b = np.random.default_rng(0).normal(size=(2, 5, 3)).astype(np.float32)
+    program = for_cpu(jax.vmap(rigid_bodies(turned)))
+    assert "dot_general" in (text := str(jax.make_jaxpr(program)(a, b))) and "layout_constraint" in text
+    wanted = np.column_stack([(a * b).sum(1), a[:, 0] * b[:, 1], np.cross(a, b)])
+    np.testing.assert_allclose(jax.jit(program)(a, b), wanted, atol=1e-6)

@@ -10,6 +10,7 @@ from jax import Array
 
 from pg_jax._util import checks
 from pg_jax._util.checks import InputError
+from pg_jax._xla.cpu_forms import rigid_bodies
 from pg_jax.envs.protocol import gymnax_environments
 from pg_jax.envs.suites.base import Limit, Move, Suite
 
@@ -79,6 +80,7 @@ class Adapter(Suite):
         return state.obs, state
 
     def move(self, key: Array, state: Any, action: Array, params: Any) -> Move:
-        state = self.stripped().step(state, action)
+        step = self.stripped().step
+        state = (rigid_bodies(step) if self.physics == "positional" else step)(state, action)
         truncated = state.info.get("truncation", 0) > 0
         return Move(state.obs, state, state.reward, (state.done > 0) > truncated, truncated)
