@@ -37,7 +37,7 @@ from pg_jax.networks.memory import Carry, adapted, has_memory, initial_carries
 from pg_jax.objectives.reading import read_objective, require_batches_for
 from pg_jax.objectives.regularized import penalized
 from pg_jax.surrogate import Credit, batch_gradient, credit_of, is_loss, returns_gradient
-from pg_jax.types import Collector, CriticFunction, Objective, Params, StepObjective
+from pg_jax.types import Collector, CriticFunction, Objective, Params, Policy, StepObjective
 
 
 class Memory(NamedTuple):
@@ -199,7 +199,7 @@ class PolicyGradient(ActorCritic):
         kind = None if self.critic is None else self.critic.network
         if kind == "auto":
             bootstraps = self.collector.resets or self.time_limit == "bootstrap"
-            read = fields_needed(self.estimator, self.policy_function(env), params, env, self.collector)
+            read = fields_needed(self.estimator, *self._as_trained(env, params), env, self.collector)
             kind = critic_slot.needed_critic(read, bootstraps)
         return self._critic_of_kind(kind, env, params)
 
@@ -328,12 +328,17 @@ class PolicyGradient(ActorCritic):
         is_whole = is_loss(self.estimator) or self.has_memory or not self.collector.resets
         return (self.group_size or 1) if is_whole else None
 
+    def _as_trained(self, env: Env, params: Params) -> tuple[Policy, Params]:
+        """The policy and its point, which can be differentiated even where variables hold integers."""
+        coordinates = self._coordinates(env, params)
+        return coordinates.of_point(self.policy_function(env)), coordinates.point
+
     def _uses_reference(self, env: Env, params: Params, critic: CriticFunction | None) -> bool:
         if self.objective is not None or self.reference is not None:
             return True
         target = None if critic is None or is_built_in(self.critic.target) else self.critic.target
         read = fields_needed(
-            self.estimator, self.policy_function(env), params, env, self.collector, critic, target
+            self.estimator, *self._as_trained(env, params), env, self.collector, critic, target
         )
         return bool(read & REFERENCE_FIELDS)
 

@@ -41,7 +41,7 @@ class Recurrent(WithMemory):
             of a network without memory. A linen, nnx or Equinox module of `(carry, obs)` will do too, and
             brings its own `init`.
         init: `init(key, obs) -> params`, or `init(key, carry, obs)`. Only training needs it.
-        initial_carry: A pytree of arrays, with no batch axis. Every episode starts with it.
+        initial_carry: A pytree of arrays such as [H], with no batch axis. Every episode starts with it.
     """
 
     apply: Any
