@@ -51,5 +51,5 @@ def flatten(tree: Any) -> np.ndarray:
 def require_like(name: str, given: Any, params: Any) -> None:
     """Refuses other parameters for a policy unless they are shaped like its `params`."""
     wanted = jax.tree.map(np.shape, params)
-    if callable(given) or jax.tree.map(np.shape, given) != wanted:
+    if callable(given) != callable(params) or jax.tree.map(np.shape, given) != wanted:
         raise InputError(f"{name} must be parameters of the same policy, of shapes {wanted}.")
