@@ -1,10 +1,17 @@
-import jax.monitoring
+import os
+
 import pytest
+
+# Most of the tests' time is compiling, and this saves a quarter of it. It is in the environment so that it
+# reaches the processes that tests start. .ci/run also runs the tests of compiled programs without it.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
 @pytest.fixture
 def compiles():
     """A list that grows by the name of each program that JAX compiles."""
+    import jax.monitoring
+
     seen = []
 
     def listen(event, duration, **about):

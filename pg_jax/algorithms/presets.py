@@ -73,6 +73,9 @@ def preset(algorithm: str, env: Any, **settings: Any) -> Algorithm:
     name, env = checks.choice("algorithm", algorithm, RECIPES), make_env(env)
     default = RECIPES[name]()
     suited = {key: value for key, value in _by_kind(env).items() if key in default.settings()}
+    if default.collector.group_size:
+        # Scaled rewards would change the weight of a KL term, which estimators for groups often have.
+        suited["normalize_rewards"] = False
     for place in (env.name.rpartition("-")[2], env.name.partition("/")[0], env.name):
         suited |= _TUNED.get((name, place), {})
     if not checks.is_none(settings.get("recurrent") or None):

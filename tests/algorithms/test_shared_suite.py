@@ -14,6 +14,7 @@ GAMMA = 0.5
 SMALL = {"hidden": (), "gamma": GAMMA, "learning_rate": 0.05, "anneal": True, "num_envs": 16}
 OWN = {
     "reinforce": {"time_limit": "bootstrap"},
+    "grpo": {"estimator": "baseline", "time_limit": "bootstrap", "group_size": 2},
     "a2c": {"num_steps": 4},
     "ppo": {"num_steps": 8, "epochs": 2, "minibatches": 2},
     "trpo": {"num_steps": 8, "epochs": 2, "minibatches": 2, "damping": 1e-3},

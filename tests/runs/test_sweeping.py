@@ -99,6 +99,12 @@ class Peek:
     def code(self, algorithm, env, state):
         return ""
 
+    def objective_code(self, algorithm, env):
+        return ""
+
+    def with_reference(self, algorithm, env, state, run_key):
+        return state
+
     def measure(self, algorithm, env, state, key):
         both = jnp.array([algorithm.drift, state.steps[1]])
         return {"x": state.agent.params, "both": both, "word": jax.random.key_data(key)[0] / 1}
