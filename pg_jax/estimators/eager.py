@@ -177,9 +177,10 @@ def _torch_distribution(distribution: Any) -> Any:
     import torch
     from torch import distributions
 
-    if type(distribution) is Categorical:
+    kind = type(distribution)
+    if kind is Categorical:
         return distributions.Categorical(logits=distribution.logits, validate_args=False)
-    if type(distribution) is Gaussian:
+    if kind is Gaussian:
         normal = distributions.Normal(distribution.mean, torch.exp(distribution.log_std), validate_args=False)
         return distributions.Independent(normal, 1)
-    raise InputError(f"PyTorch has no {type(distribution).__name__}. Use batch.log_prob in its place.")
+    raise InputError(f"PyTorch has no {kind.__name__}. Use batch.log_prob in its place.")

@@ -7,15 +7,10 @@ import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
 from pg_jax._util.configured import Configured
 from pg_jax._util.labels import label
-from pg_jax._util.trees import flatten
 from pg_jax.estimators import as_estimator
 from pg_jax.estimators.application import require_fit
-from pg_jax.networks.memory import has_memory
-from pg_jax.objectives.reading import usual_group
 from pg_jax.surrogate import is_eager
 from pg_jax.verification.methods.bounds import norm
 from pg_jax.verification.methods.choice import measure
@@ -31,13 +26,13 @@ from pg_jax.verification.problems.suite import Suite
 from pg_jax.verification.problems.tabular import TableWorld
 from pg_jax.verification.problems.world import World
 from pg_jax.verification.reporting.case import Case
+from pg_jax.verification.reporting.caveats import caveats, sampled_aside
 from pg_jax.verification.reporting.conditions import Condition, conditions_of
-from pg_jax.verification.reporting.formatting import listed, percent
 from pg_jax.verification.reporting.mistakes import ADVICE, SCALES, TIME_LIMIT, mistakes_in
 from pg_jax.verification.reporting.other_objectives import optimized_by
 from pg_jax.verification.reporting.report import Report
 from pg_jax.verification.reporting.segment_mistakes import TRUNCATED, segment_mistakes
-from pg_jax.verification.staleness import falling_behind
+from pg_jax.verification.staleness import falling_behind, richness
 
 # The part of the sampling budget for a case that is shown but does not count, and for an extra world.
 _SIDE_SHARE, _EXTRA_SHARE = 1 / 16, 1 / 64
@@ -45,7 +40,6 @@ _SIDE_SHARE, _EXTRA_SHARE = 1 / 16, 1 / 64
 _TRIALS = 8
 # Compiling releases the interpreter's lock.
 _THREADS = 3
-_SHORT = 4
 # An eager estimator meets the target that does not count only where the battery has this few batches.
 _FEW = 200
 
@@ -79,22 +73,9 @@ class Judge:
 
     def with_staleness(self, report: Report, kls: tuple[float, ...]) -> Report:
         """`report` with the bias at each of `kls`, in the case with the most short columns."""
-
-        def richness(case: Case) -> tuple[float, ...]:
-            world = case.world
-            assert isinstance(world, TableWorld)
-            is_plain = not (world.off_policy or world.is_extra or world.collector.resets)
-            return (
-                is_plain,
-                world.longest <= _SHORT,
-                world.longest > 1,
-                case.critic == "exact",
-                world.num_columns,
-            )
-
         if not kls:
             return report
-        case = max(report.cases, key=richness)
+        case = max(report.cases, key=lambda case: richness(case.world, case.critic))
         with own_errors():
             (found,) = falling_behind(
                 case.world, [Job(self._compiled, case.critic, case.time_limit)], kls, self.options
@@ -148,7 +129,7 @@ class Judge:
         if len(extra | drowned) == len({case.world for case in counted}):
             return cases, [], []
         kept = [case for case in cases if case.world not in extra | drowned]
-        notes = _sampled_aside([case for case in sampled if case.world in extra], kept)
+        notes = sampled_aside([case for case in sampled if case.world in extra], kept)
         skipped = [f"the MDP with {TINY_REWARDS}, where the estimator's own noise drowns the gradient."]
         return kept, skipped * bool(drowned), notes
 
@@ -164,34 +145,7 @@ class Judge:
         )
         is_biased = report.verdict == "biased"
         mistakes = self._mistakes(on_target) if is_biased else []
-        if not is_biased and all(case.batch_size == 1 for case in cases):
-            notes.append("Only B = 1 was checked, where no bias from comparing episodes can show.")
-        if not is_biased and all(case.batch_size == case.group_size for case in cases):
-            notes.append(
-                "Each batch was one group, where no bias from mixing groups can show. Raise batch_size."
-            )
-        if not is_biased and all(_is_at_its_reference(case.world) for case in cases):
-            notes.append(
-                "The reference is the policy itself, where every KL term has a gradient of 0. Use another."
-            )
-        if not is_biased and any(has_memory(c.world.function) and c.world.collector.resets for c in cases):
-            notes.append(
-                "Not covered: in training, a segment's first carry was made by earlier parameters. Where it "
-                "begins in mid-episode the gradient also stops there, which only a table can show."
-            )
-        if is_biased and any(usual_group(case.world.objective) and not case.group_size for case in cases):
-            notes.append(
-                "The objective is of episodes from one start, but these share none. Pass group_size."
-            )
-        tables = [case.world for case in cases if isinstance(case.world, TableWorld)]
-        if (
-            not is_biased
-            and tables
-            and all(each.collector.resets and not each.meets_reset for each in tables)
-        ):
-            notes.append(
-                "No reset falls inside these segments, so no mistake at one can show. Raise num_steps."
-            )
+        notes += caveats(cases, is_biased)
         if TIME_LIMIT not in mistakes and self._ignores_tail(cases):
             if self.time_limit == "terminal" and self.critic != "zero":
                 notes.insert(0, f'Under time_limit="bootstrap": {TIME_LIMIT}. {ADVICE[TIME_LIMIT]}')
@@ -284,29 +238,6 @@ class Judge:
         judge = Judge(estimator, case.critic, case.time_limit, self.options)
         with own_errors():
             return judge._diagnosed(judge.cases(case.world), None, [], [])
-
-
-def _sampled_aside(aside: list[Case], kept: list[Case]) -> list[str]:
-    """A note on the cases that could only be sampled, showed no bias, and are left out of the verdict."""
-    if not aside:
-        return []
-    why = {
-        "keys": "The estimate depends on batch.key",
-        "orders": "The estimate depends on the order of the columns",
-        "batches": "Some batches were too many to list",
-    }[aside[0].evidence.sampled]
-    sizes = sorted({case.batch_size for case in aside} - {case.batch_size for case in kept})
-    among = f", all those at B = {listed(list(map(str, sizes)))} among them" if sizes else ""
-    least, *_, most = (percent(bound) for bound in sorted(2 * [case.ruled_out for case in aside]))
-    return [
-        f"{why}, so {len(aside)} further cases were sampled{among}. They showed no bias, and the verdict "
-        f"leaves them out. The sharpest rules out a bias above {least}, and the weakest above {most}."
-    ]
-
-
-def _is_at_its_reference(world: World) -> bool:
-    is_needed = world.objective is not None and world.objective.needs_reference
-    return is_needed and np.array_equal(flatten(world.params), flatten(world.reference))
 
 
 def _shape(world: World) -> str:

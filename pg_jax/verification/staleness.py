@@ -22,7 +22,7 @@ from pg_jax.verification.problems.world import World
 
 # Around the KL of one update of PPO, which is usually 0.01.
 _USUAL = 0.001, 0.01, 0.1
-_DOUBLINGS = 60
+_DOUBLINGS, _SHORT = 60, 4
 # The part of the sampling budget for each.
 _SHARE = 1 / 8
 
@@ -50,6 +50,13 @@ def read_behind(given: Any, estimators: list[Configured], has_table: bool) -> tu
     if kls and not has_table:
         raise InputError("behind= steps back along the exact gradient of a TabularMDP. Here, use behaviour=.")
     return kls
+
+
+def richness(world: World, critic: str) -> tuple[float, ...]:
+    """Greatest for the best case to measure in: plain, of a few steps, and with many possible columns."""
+    assert isinstance(world, TableWorld)
+    is_plain = not (world.off_policy or world.is_extra or world.collector.resets)
+    return is_plain, world.longest <= _SHORT, world.longest > 1, critic == "exact", world.num_columns
 
 
 def falling_behind(
