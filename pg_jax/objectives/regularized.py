@@ -18,7 +18,9 @@ class Regularized(struct.PyTreeNode):
 
     @property
     def name(self) -> str:
-        return f"{'kl' if self.needs_reference else 'entropy'}_regularized({self.weight:g})"
+        # On Python 3.11, isinstance reads this even where the weight is traced.
+        weight = f"{self.weight:g}" if isinstance(self.weight, float) else self.weight
+        return f"{'kl' if self.needs_reference else 'entropy'}_regularized({weight})"
 
     def penalty(self, log_prob: Any, reference_log_prob: Any) -> Any:
         return self.weight * (log_prob - reference_log_prob if self.needs_reference else log_prob)

@@ -122,7 +122,7 @@ def test_listed_columns_are_the_batches_of_training_with_their_chances(collector
         **({"num_steps": collector.num_steps} if collector.num_steps else {}),
     )
     env, key = pg.make_env(mdp), jax.random.key(0)
-    drawn = jax.jit(lambda: batch_of(recipe, env, recipe.init(key, env)))()
+    drawn = jax.jit(lambda key: batch_of(recipe, env, recipe.init(key, env)))(key)
 
     def columns(batch):
         fields = [np.asarray(x, np.float64) for x in jax.tree.leaves(batch.replace(key=None, gamma=None))]
