@@ -55,7 +55,9 @@ class _Unending:
 
 def _copy(env: Any, change: Callable[[Any], Any], truncates: bool) -> Any:
     """With `change` applied to the environments that `env` wraps, and its own terminations switched off."""
-    if hasattr(type(env), "__slots__") and not getattr(env, "__dict__", None):
+    # Empty slots do not count: on Python 3.11 every gymnax environment inherits those of `Generic`.
+    has_slots = isinstance(env, tuple) or any(vars(kind).get("__slots__") for kind in type(env).__mro__)
+    if not hasattr(env, "__dict__") or (has_slots and not vars(env)):
         return env
     copy = copy_with(env, **{name: change(part) for name, part in wrapped(env).items()})
     kind = type(copy)

@@ -175,6 +175,7 @@ def test_a_recipe_is_followed_to_where_its_episodes_end():
     assert bare and any("No reset falls inside" in note for note in bare.notes)
 
 
+@pytest.mark.slow
 def test_large_batches_still_hold_two_choices_in_an_episode():
     keywords = {"critic": "exact", "up_to_scale": True, "budget": 0}
     assert pg.verify(pg.a2c(num_steps=4), **keywords).verdict == "biased"

@@ -101,6 +101,7 @@ def test_from_the_stationary_law_it_is_the_gradient_over_the_mean_length(seed, g
 
 @pytest.mark.parametrize("time_limit", ["terminal", "bootstrap"])
 @pytest.mark.parametrize("collector", [Episodes(1), Episodes(1, 2), Segments(1, 2), Segments(1, 3)], ids=str)
+@pytest.mark.usefixtures("optimized")
 def test_listed_columns_are_the_batches_of_training_with_their_chances(collector, time_limit):
     mdp, params, values = problem(1, horizon=2 if collector == Segments(1, 3) else 3)
     values, size = np.round(8 * values) / 8, 40_000
