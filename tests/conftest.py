@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-# Most of the tests' time is compiling, and this saves a quarter of it. It is in the environment so that it
-# reaches the processes that tests start. .ci/run also runs the tests of compiled programs without it.
+# Most of the tests' time is compiling, and this makes that quicker. It is in the environment so that it
+# reaches the processes that tests start. .ci/run also runs test_compiling.py without it.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
