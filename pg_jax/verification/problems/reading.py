@@ -30,7 +30,7 @@ from pg_jax.verification.problems.parameters import generic_params, perturbed
 from pg_jax.verification.problems.remembering import HistoryWorld
 from pg_jax.verification.problems.simulated import QuadraticWorld, SimulatedWorld, blank_obs
 from pg_jax.verification.problems.tabular import TableWorld
-from pg_jax.verification.problems.world import World, features
+from pg_jax.verification.problems.world import Use, World, features
 
 # A new table would be a new environment, whose rollout compiles again.
 _named_table = functools.lru_cache(maxsize=4)(tabulate)
@@ -66,12 +66,12 @@ class Subject(NamedTuple):
     def world(self, **settings: Any) -> World:
         """The most exact kind of `World` that these allow. `settings` are its other fields."""
         parts, settings = self[:4], {"reference": self.reference, **settings}
-        if self.has_table(critic := settings["own_critic"]):
+        if self.has_table(critic := settings.get("own_critic")):
             if not (has_memory(self.policy) or has_memory(critic)):
                 return TableWorld(*parts, **settings)
             histories = list_histories(self.mdp)
             return HistoryWorld(self.name, histories.mdp, *parts[2:], histories=histories, **settings)
-        if isinstance(self.mdp, LQG) and settings["use"].objective is None:
+        if isinstance(self.mdp, LQG) and settings.get("use", Use()).objective is None:
             # A policy that is not affine has no closed form.
             with contextlib.suppress(InputError):
                 return QuadraticWorld(*parts, **settings)
